@@ -1,0 +1,1 @@
+"""The IR: expressions, primitives, kernels, and their form in MLIR."""

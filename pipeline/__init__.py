@@ -1,0 +1,1 @@
+"""What touches the world: front ends, devices, workers, the cache, the API and the command line."""

@@ -1,0 +1,1 @@
+"""An inference optimizer for MLIR and IREE."""
