@@ -1,0 +1,1 @@
+"""Choosing the cheapest set of kernels that computes a graph."""
