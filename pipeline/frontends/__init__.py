@@ -1,0 +1,34 @@
+"""Front ends: from a user's model to linalg on tensors."""
+
+import sys
+from pathlib import Path
+
+from korch.dialects.errors import KorchError
+from korch.pipeline.frontends.arrays import conform, parse_shape, read_arrays
+from korch.pipeline.frontends.files import check_readable
+from korch.pipeline.frontends.model import Arrays, Model, Shapes, TensorSpec
+
+__all__ = ["Model", "TensorSpec", "conform", "load_model", "parse_shape", "read_arrays"]
+
+
+def load_model(source: object, shapes: Shapes | None = None, inputs: Arrays | None = None) -> Model:
+    """Import a model from a file or from memory. `shapes` and `inputs` go by input name, and both pin sizes."""
+    shapes, inputs = shapes or {}, inputs or {}
+    if isinstance(source, str | Path):
+        source = Path(source)
+        check_readable(source)
+    # Each front end is imported on use, because its libraries take seconds to load.
+    if _has_suffix(source, ".onnx") or _is_instance(source, "onnx", "ModelProto"):
+        from korch.pipeline.frontends.onnx.load import load_onnx
+
+        return load_onnx(source, shapes, inputs)
+    what = source if isinstance(source, Path) else f"a {type(source).__name__}"
+    raise KorchError(f"cannot import {what}: a model is an .onnx, .mlir or .mlirbc file")
+
+
+def _has_suffix(source: object, *suffixes: str) -> bool:
+    return isinstance(source, Path) and source.suffix.lower() in suffixes
+
+
+def _is_instance(source: object, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(source, getattr(sys.modules[module], name))
