@@ -1,6 +1,7 @@
 """One process that runs jobs in turn, and is replaced when a job crashes it or hangs."""
 
 import os
+import pickle
 import resource
 import signal
 import subprocess
@@ -71,7 +72,8 @@ class WorkerProcess:
     def _run(self, function: Callable[[Job], Result], job: Job, timeout_s: float, cancelled: Event) -> Result | Failure:
         for _ in range(START_ATTEMPTS):
             try:
-                return self._finished(function, job, timeout_s, cancelled).result()
+                outcome = self._finished(function, job, timeout_s, cancelled).result()
+                return outcome if isinstance(outcome, Failure) else pickle.loads(outcome)
             except BrokenExecutor:  # It died before it took the job, perhaps killed while idle.
                 self.stop()
             except TimeoutError:
@@ -115,10 +117,10 @@ def _death(exit_code: int) -> Failure:
     return Failure(f"crashed: exit status {exit_code}")
 
 
-def _attempt(function: Callable[[Job], Result], job: Job) -> Result | Failure:
-    """Exceptions become text here, since not all of them can be pickled."""
+def _attempt(function: Callable[[Job], Result], job: Job) -> bytes | Failure:
+    """Pickles the result and makes text of an exception, since Pebble's worker dies of what it cannot pickle."""
     try:
-        return function(job)
+        return pickle.dumps(function(job))
     except MemoryError:
         return Failure("out of memory", transient=True)
     except BaseException as error:

@@ -68,8 +68,6 @@ class SlotWorkers:
         threads = ThreadPoolExecutor(max(len(slots), 1))
         try:
             while waiting or mine:
-                if not slots:
-                    raise KorchError("all the machines that ran jobs were lost")
                 wait(self._running.keys() - mine.keys())  # The caller may be in the middle of another map.
                 busy = [slot for slot, *_ in mine.values()]
                 for slot in slots:
@@ -87,6 +85,9 @@ class SlotWorkers:
                         continue
                     if slot in slots:
                         slots.remove(slot)
+                    if not slots:
+                        del self._slots[alone]
+                        raise KorchError(f"no machine is left to run jobs: {future.exception()}")
                     if losses + 1 < MAX_LOSSES:
                         waiting.append((index, job, losses + 1))
                     else:

@@ -1,6 +1,8 @@
 """The final selection: a binary linear program with one variable per option, minimizing the summed latency."""
 
+import math
 import time
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -96,7 +98,36 @@ def _program(options: Sequence[Option], results: list[int], free: list[int], fix
     for rivals in claimants.values():  # sum(claimants) <= 1
         if len(rivals) > 1:
             program.rows.append((dict.fromkeys(rivals, -1), -1))
+    for crossing in _crossings(options, results, free, fixed):  # sum(crossing) >= 1
+        program.rows.append((dict.fromkeys(crossing, 1), 1))
     return program
+
+
+def _crossings(options: Sequence[Option], results: list[int], free: list[int], fixed: list[int]) -> list[list[int]]:
+    """Sets of free options of which any plan holds one.
+
+    Give each tensor the earliest time at which it could be ready. For each time up to the last result's, some
+    kernel reads only tensors ready before it and writes one that is not. Without these rows the relaxation
+    halves its demand at each fork of the graph, and its bound is next to nothing.
+    """
+    ready_us: dict[int, float] = {}
+    starts_us = {}
+    for index in launch_order(options, free + fixed):
+        option = options[index]
+        start_us = max((ready_us.get(tensor, math.inf) for tensor in option.inputs), default=0.0)
+        starts_us[index] = start_us
+        for tensor in option.outputs:
+            ready_us[tensor] = min(ready_us.get(tensor, math.inf), start_us + option.latency_us)
+
+    end_us = max((ready_us[tensor] for tensor in results), default=0.0)
+    times_us = sorted({time_us for time_us in ready_us.values() if 0 < time_us <= end_us})
+    crossings: list[list[int]] = [[] for _ in times_us]
+    for index, start_us in starts_us.items():
+        finish_us = max(ready_us[tensor] for tensor in options[index].outputs)
+        for crossing in crossings[bisect_right(times_us, start_us) : bisect_right(times_us, finish_us)]:
+            crossing.append(index)
+    chosen = set(fixed)
+    return [crossing for crossing in crossings if chosen.isdisjoint(crossing)]
 
 
 @dataclass

@@ -14,11 +14,11 @@ from typing import NamedTuple, TypeAlias
 
 from korch.passes.selection.problem import Infeasible, Option, plan_latency_us, usable_options, without_spare_kernels
 
-# Tensors and exclusive ids share one row of positions. A state is (position, needed, made): the position
-# of the last needed tensor, and two masks whose bit i stands for `position - i`. Being relative, the masks
-# stay short in a deep graph, and shifting them forgets what can no longer matter.
-State: TypeAlias = tuple[int, int, int]
-FINISHED: State = (-1, 0, 0)
+# Tensors and exclusive ids share one row of positions. A state is (position, needed, made, barred): the
+# position of the last needed tensor, and three masks whose bit i stands for `position - i`. Being relative,
+# the masks stay short in a deep graph, and shifting them forgets what can no longer matter.
+State: TypeAlias = tuple[int, int, int, int]
+FINISHED: State = (-1, 0, 0, 0)
 
 Trail: TypeAlias = "tuple[int, Trail] | None"  # The chosen options, as a list that shares its tail.
 
@@ -30,12 +30,13 @@ class _Move(NamedTuple):
 
     latency_us: float
     needs: int
-    makes: int  # Its outputs and its exclusive ids.
-    claims: int  # Its exclusive ids.
+    makes: int
+    uses: int  # Its inputs and its exclusive ids: none may be barred.
+    bars: int  # Its exclusive ids, and the tensors that it keeps to itself by computing those.
     option: int
 
 
-def sweep(options: Sequence[Option], results: Iterable[int], width: int = 4) -> list[int]:
+def sweep(options: Sequence[Option], results: Iterable[int], width: int = 16) -> list[int]:
     """Indices of a cheap valid plan, in launch order. `width` partial plans go on from each tensor."""
     results = set(results)
     if not results:
@@ -53,36 +54,41 @@ def sweep(options: Sequence[Option], results: Iterable[int], width: int = 4) -> 
 class _Search:
     def __init__(self, options: Sequence[Option], results: set[int]) -> None:
         usable = usable_options(options, results)
-        tensor_at, exclusive_at = _positions([options[index] for index in usable])
+        ordered = [options[index] for index in usable]
+        tensor_at, exclusive_at = _positions(ordered)
+        dependents = _dependents(ordered)
         last = max(tensor_at[tensor] for tensor in results)
-        self.start: State = (last, _mask(results, tensor_at, last), 0)
+        self.start: State = (last, _mask(results, tensor_at, last), 0, 0)
         self.conflict_us = plan_latency_us(options, usable) + 1  # Worse than any valid plan.
         self.finish_us: dict[State, float] = {FINISHED: 0.0}
 
         self.moves: dict[int, list[_Move]] = defaultdict(list)
-        for index in usable:
-            option = options[index]
+        for index, option in zip(usable, ordered):
+            first = min(option.outputs)
+            hidden = [tensor for exclusive in option.exclusive for tensor in dependents[exclusive] if tensor < first]
             for tensor in option.outputs:
                 position = tensor_at[tensor]
                 claims = _mask(option.exclusive, exclusive_at, position)
-                makes = _mask(option.outputs, tensor_at, position) | claims
+                makes = _mask(option.outputs, tensor_at, position)
+                bars = _mask(hidden, tensor_at, position) | claims
                 needs = _mask(option.inputs, tensor_at, position)
-                self.moves[position].append(_Move(option.latency_us, needs, makes, claims, index))
+                self.moves[position].append(_Move(option.latency_us, needs, makes, needs | claims, bars, index))
         for position in sorted(self.moves):
             self._rank_moves(position)
 
     def _rank_moves(self, position: int) -> None:
         """Put first the best way to make this tensor, were it the only one needed: the greedy choice."""
-        alone = (position, 1, 0)
+        alone = (position, 1, 0, 0)
         self.moves[position].sort(key=lambda move: move.latency_us + self._greedy_us(_after(alone, move)))
 
     def _greedy_us(self, state: State) -> float:
         """What it costs to finish from here by always taking the greedy choice."""
         steps = []
         while (total_us := self.finish_us.get(state)) is None:
-            moves = self.moves[state[0]]
+            position, needed, _, barred = state
+            moves = self.moves[position]
             for move in moves:
-                if not move.claims & state[2]:
+                if not (move.uses & barred or move.bars & needed):
                     steps.append((state, move.latency_us))
                     break
             else:
@@ -105,8 +111,9 @@ class _Search:
                 beam.sort(key=lambda entry: entry[1][0] + self._greedy_us(entry[0]))
                 pruned = True
             for state, (spent_us, trail) in beam[:width]:
+                _, needed, _, barred = state
                 for move in self.moves[position]:
-                    if move.claims & state[2]:
+                    if move.uses & barred or move.bars & needed:
                         continue
                     following = _after(state, move)
                     rivals = waiting[following[0]]
@@ -126,13 +133,13 @@ class _Search:
 
 
 def _after(state: State, move: _Move) -> State:
-    position, needed, made = state
+    position, needed, made, barred = state
     made |= move.makes
     needed = (needed | move.needs) & ~made
     if not needed:
         return FINISHED
     skipped = (needed & -needed).bit_length() - 1
-    return position - skipped, needed >> skipped, made >> skipped
+    return position - skipped, needed >> skipped, made >> skipped, (barred | move.bars) >> skipped
 
 
 def _positions(ordered: Sequence[Option]) -> tuple[dict[int, int], dict[int, int]]:
@@ -152,6 +159,29 @@ def _positions(ordered: Sequence[Option]) -> tuple[dict[int, int], dict[int, int
             exclusive_at[exclusive] = len(tensor_at) + len(exclusive_at)
         tensor_at[tensor] = len(tensor_at) + len(exclusive_at)
     return tensor_at, exclusive_at
+
+
+def _dependents(ordered: Sequence[Option]) -> dict[int, list[int]]:
+    """For each exclusive id, the tensors that cannot be made without it, up to the last option that computes it.
+
+    Once an option computes the id, those that rank below its outputs are out of reach. Knowing so at once
+    keeps the beam out of dead ends.
+    """
+    last_claim = {exclusive: min(option.outputs) for option in ordered for exclusive in option.exclusive}
+    unavoidable: dict[int, set[int]] = {}
+    for option in ordered:
+        ids = set(option.exclusive).union(*[unavoidable[tensor] for tensor in option.inputs])
+        for tensor in option.outputs:
+            if tensor in unavoidable:
+                unavoidable[tensor] &= ids
+            else:
+                unavoidable[tensor] = {exclusive for exclusive in ids if tensor < last_claim[exclusive]}
+
+    dependents = defaultdict(list)
+    for tensor, ids in unavoidable.items():
+        for exclusive in ids:
+            dependents[exclusive].append(tensor)
+    return dependents
 
 
 def _mask(members: Iterable[int], position_of: dict[int, int], origin: int) -> int:
