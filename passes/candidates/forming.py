@@ -1,0 +1,127 @@
+"""Turning a set of primitives into a kernel: which of them share a loop nest, and which rows the nests share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+
+from korch.dialects.errors import Unsupported
+from korch.dialects.expr import Expr, points
+from korch.dialects.kernel import Kernel, Stage, Store
+from korch.dialects.primitive import Primitive, covers_once
+from korch.dialects.scalar import load, loads, replace_loads
+from korch.dialects.tensor import Tensor
+
+_MAX_WORK_WITHOUT_ROWS = 1 << 16  # Stages that share no rows run on one processor.
+
+# A primitive's output and body, with its inputs numbered from 0, and the kernel's number for each of those inputs.
+_Member = tuple[Tensor, Expr, tuple[Tensor, ...]]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A kernel, and the tensors of a graph that its inputs and outputs stand for."""
+
+    kernel: Kernel
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+
+def place(primitives: Sequence[Primitive], outputs: Sequence[Tensor]) -> Placement:
+    """The kernel for primitives of which the last, the root, depends on all the others. Raises `Unsupported`."""
+    by_output = {primitive.output: primitive for primitive in primitives}
+    names: dict[Tensor, Tensor] = {}
+    members: list[_Member] = []
+
+    def visit(tensor: Tensor) -> Tensor:
+        if tensor not in names:
+            primitive = by_output.get(tensor)
+            inputs = tuple(map(visit, primitive.inputs)) if primitive else ()
+            names[tensor] = Tensor(len(names), tensor.shape, tensor.dtype, tensor.constant)
+            if primitive:
+                members.append((names[tensor], _anonymous(primitive.body), inputs))
+        return names[tensor]
+
+    visit(primitives[-1].output)
+    stored = tuple(tensor for tensor in names if tensor in outputs)
+    kernel = _form(tuple(members), tuple(names[tensor] for tensor in stored))
+    if isinstance(kernel, str):
+        raise Unsupported(kernel)
+    return Placement(kernel, tuple(tensor for tensor in names if tensor not in by_output), stored)
+
+
+def _inputs_of(body: Expr) -> list[Tensor]:
+    return list(dict.fromkeys(access.data for access in loads(body)))
+
+
+def _renamed(body: Expr, names: Sequence[Tensor]) -> Expr:
+    return replace_loads(body, {old: partial(load, new) for old, new in zip(_inputs_of(body), names)})
+
+
+@lru_cache(maxsize=1 << 14)
+def _anonymous(body: Expr) -> Expr:
+    return _renamed(body, [replace(tensor, id=number) for number, tensor in enumerate(_inputs_of(body))])
+
+
+@lru_cache(maxsize=1 << 16)
+def _primitive(output: Tensor, body: Expr, inputs: tuple[Tensor, ...]) -> Primitive:
+    return Primitive(output, _renamed(body, inputs))
+
+
+@lru_cache(maxsize=1 << 16)
+def _form(members: tuple[_Member, ...], outputs: tuple[Tensor, ...]) -> Kernel | str:
+    """The kernel, or why there is none. Repeated layers come here once."""
+    primitives = tuple(_primitive(*member) for member in members)
+    root = primitives[-1]
+    rows = tuple(axis for axis in root.axes if axis.op == "var")
+    stages = [Stage(root.axes, (Store(root.read(), root.body),), rows)]
+    try:
+        for primitive in reversed(primitives[:-1]):
+            stages = _absorb(stages, primitive, primitive.output in outputs)
+    except Unsupported as reason:
+        return str(reason)
+    if len(stages) == 1:
+        stages = [replace(stages[0], rows=())]
+    elif not stages[0].rows and sum(primitive.work for primitive in primitives) > _MAX_WORK_WITHOUT_ROWS:
+        return "its stages share no rows"
+    computed = {primitive.output for primitive in primitives}
+    inputs = {tensor for primitive in primitives for tensor in primitive.inputs} - computed
+    return Kernel(tuple(sorted(inputs, key=lambda tensor: tensor.id)), outputs, tuple(stages), primitives)
+
+
+def _absorb(stages: list[Stage], primitive: Primitive, is_stored: bool) -> list[Stage]:
+    """Add a primitive whose readers are all in `stages` already."""
+    tensor = primitive.output
+    uses = [(stage, access) for stage in stages for access in stage.loads if access.data == tensor]
+    if not uses:
+        raise Unsupported("it holds a primitive that nothing in it reads")
+    stage, access = uses[0]
+    is_aligned = len(uses) == 1 and covers_once(access.args, tensor.shape, stage.axes)
+    if is_aligned and not (primitive.reduced and stage.reduction):
+        stored = replace(stage, stores=(*stage.stores, Store(access, access))) if is_stored else stage
+        return [_inline(stored, primitive) if each is stage else each for each in stages]
+
+    can_inline = not primitive.reduced and not is_stored
+    evaluations = sum(points(stage.axes) * points(stage.reduced) for stage, _ in uses)
+    shared = _shared_rows(uses, primitive)
+    if can_inline and (primitive.kind == "layout" or evaluations <= tensor.size or not shared):
+        return [_inline(each, primitive) for each in stages]
+    narrowed = [replace(each, rows=tuple(each.rows[row] for row in shared)) for each in stages]
+    return [Stage(primitive.axes, (Store(primitive.read(), primitive.body),), tuple(shared.values())), *narrowed]
+
+
+def _shared_rows(uses: Sequence[tuple[Stage, Expr]], primitive: Primitive) -> dict[int, Expr]:
+    """For each of the kernel's rows that all uses put at the same index, the primitive's axis there."""
+    return {
+        row: axis
+        for row in range(len(uses[0][0].rows))
+        for position, axis in enumerate(primitive.axes)
+        if all(access.args[position] is stage.rows[row] for stage, access in uses)
+        and axis.extent == uses[0][0].rows[row].extent
+    }
+
+
+def _inline(stage: Stage, primitive: Primitive) -> Stage:
+    if all(access.data != primitive.output for access in stage.loads):
+        return stage
+    reader = {primitive.output: primitive.at}
+    return replace(stage, stores=tuple(Store(each.target, replace_loads(each.value, reader)) for each in stage.stores))

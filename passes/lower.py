@@ -1,0 +1,75 @@
+"""Lowering the selected kernels to dispatches that stock IREE compiles."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import ClassVar
+
+from iree.compiler import ir
+
+from korch.dialects.constants import make_constant
+from korch.dialects.graph import Graph, tensor_blocks
+from korch.dialects.kernel import Kernel
+from korch.dialects.ops import KERNEL, LEFT_TO_IREE, ops_named
+from korch.dialects.reader import read_graph
+from korch.dialects.writer import erase, splice, value_name
+from korch.passes.base import Pass
+from korch.passes.candidates.forming import place
+from korch.passes.codegen.generator import Implementation
+from korch.passes.codegen.registry import generators
+from korch.passes.target import Target
+
+
+@dataclass(frozen=True)
+class Lower(Pass):
+    """Fold the work on constants, and replace each `korch.kernel` with a dispatch of its implementation."""
+
+    name: ClassVar[str] = "korch-lower"
+
+    def apply(self, module: ir.Operation) -> None:
+        target = Target.of(module)
+        for block in tensor_blocks(module):
+            _fold_constants(read_graph(block))
+            for op in ops_named(block, KERNEL):
+                _lower_kernel(op, target)
+            for op in block.operations:
+                if LEFT_TO_IREE in op.attributes:
+                    del op.attributes[LEFT_TO_IREE]
+        Target.detach(module)
+
+
+def symbol_for(kernel: Kernel, implementation: Implementation) -> str:
+    digest = hashlib.sha256(f"{kernel.key}{implementation}".encode()).hexdigest()
+    return f"korch_{kernel.form}_{digest[:12]}"
+
+
+def _fold_constants(graph: Graph) -> None:
+    sinks = [sink for sink in graph.sinks if sink.tensor.constant]
+    for sink in sinks:
+        with ir.InsertionPoint(sink.user):
+            array = graph.value_of(sink.tensor)
+            folded = make_constant(array, sink.tensor.dtype, foldable=sink.user.name != KERNEL)
+        sink.value.replace_all_uses_with(folded)
+    erase(graph.covered, graph.block)
+
+
+def _lower_kernel(op: ir.Operation, target: Target) -> None:
+    graph = read_graph(op.regions[0].blocks[0])
+    results = {sink.value: sink.tensor for sink in graph.sinks}
+    returned = [results[value] for value in graph.sinks[0].user.operands]
+    placement = place(graph.primitives(), returned)
+    kernel, implementation = placement.kernel, Implementation.read(op)
+    generator, symbol = generators(target)[implementation.generator], symbol_for(kernel, implementation)
+
+    function = op
+    while function.parent.name != "builtin.module":
+        function = function.parent
+    if symbol not in ir.SymbolTable(function.parent):
+        parsed = ir.Module.parse(generator.executable(kernel, implementation.config, symbol))
+        for executable in [each.operation for each in parsed.body.operations]:
+            executable.move_before(function)
+
+    sources = {name: graph.sources[tensor] for name, tensor in zip(kernel.inputs, placement.inputs)}
+    names = dict(zip(placement.outputs, kernel.outputs))
+    texts = [f"{generator.call(kernel, symbol)} {op.location}", *[""] * len(returned)]
+    splice(sources, [(op, text, old, value_name(names[new])) for text, old, new in zip(texts, op.results, returned)])
+    op.erase()

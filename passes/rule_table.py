@@ -1,0 +1,17 @@
+"""Rules by name. Code outside the package may register its own."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+Rule = TypeVar("Rule")
+
+
+class RuleTable(dict[str, Rule]):
+    """Keeps the order in which rules were registered."""
+
+    def register(self, *names: str) -> Callable[[Rule], Rule]:
+        def add(rule: Rule) -> Rule:
+            self.update(dict.fromkeys(names, rule))
+            return rule
+
+        return add

@@ -1,0 +1,35 @@
+"""Running the stock `iree-compile`."""
+
+import io
+import subprocess
+from collections.abc import Sequence
+
+from iree.compiler import ir, version
+from iree.compiler.tools.binaries import find_tool
+
+from korch.dialects.errors import KorchError
+
+IREE_VERSION: str = version.VERSION
+_ERROR_CHARACTERS = 300
+
+
+class CompileError(KorchError):
+    """IREE refused a module, or crashed on it."""
+
+
+def bytecode(module: ir.Operation) -> bytes:
+    buffer = io.BytesIO()
+    module.write_bytecode(buffer)
+    return buffer.getvalue()
+
+
+def iree_compile(source: str | bytes, flags: Sequence[str]) -> bytes:
+    """Compile MLIR text or bytecode in a process of its own, so that a crash is an error like any other."""
+    data = source.encode() if isinstance(source, str) else source
+    command = [find_tool("iree-compile"), "-", "--mlir-print-op-on-diagnostic=false", *flags]
+    done = subprocess.run(command, input=data, capture_output=True, check=False)
+    if done.returncode:
+        errors = [line for line in done.stderr.decode(errors="replace").splitlines() if "error" in line.lower()]
+        reason = errors[0][:_ERROR_CHARACTERS] if errors else f"it ended with status {done.returncode}"
+        raise CompileError(f"iree-compile failed: {reason}")
+    return done.stdout

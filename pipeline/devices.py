@@ -1,0 +1,79 @@
+"""The device that a model is optimized for: what the passes, the compiler and the runtime each need to know of it."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cache
+
+from iree.compiler import ir
+
+from korch.dialects.errors import KorchError
+from korch.dialects.ops import attribute_data
+from korch.passes.target import Target
+from korch.pipeline.compiler import iree_compile
+
+PRECISIONS = ("exact", "tf32", "f16", "bf16")
+# Left to its defaults, IREE computes f64 as f32 and changes the signature to match.
+_KEEP_TYPES = ("--iree-input-demote-f64-to-f32=false",)
+_CPU_FLAGS = (
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-target-cpu=host",
+    "--iree-llvmcpu-debug-symbols=false",
+)
+
+
+@dataclass(frozen=True)
+class Device:
+    target: Target
+    flags: tuple[str, ...]  # For `iree-compile`.
+    driver: str  # For IREE's runtime.
+    features: tuple[str, ...] = ()  # The instruction sets that code for a CPU may use.
+    is_present: bool = True
+
+    @property
+    def name(self) -> str:
+        """Measurements are shared between devices of one name."""
+        target = self.target
+        return f"{target.backend}:{target.arch}:{target.vector_bytes}x{target.processors}:{target.precision}"
+
+
+def cpu_target(configuration: dict, threads: int | None, precision: str = "exact") -> Target:
+    """The target for the configuration of an `llvm-cpu` executable target."""
+    features = configuration.get("cpu_features", "")
+    has_32_registers = "+avx512f" in features or not configuration["target_triple"].startswith("x86")
+    return Target(
+        backend="cpu",
+        arch=configuration.get("cpu") or "generic",
+        processors=threads or len(os.sched_getaffinity(0)),
+        precision=precision,
+        vector_bytes=configuration["native_vector_size"],
+        registers=32 if has_32_registers else 16,
+    )
+
+
+@cache
+def host_configuration() -> dict:
+    """What IREE finds this CPU to be."""
+    text = iree_compile("module {}", [*_CPU_FLAGS, "--compile-to=preprocessing"]).decode()
+    found = re.search(r'"llvm-cpu", "[^"]*", (\{[^}]*\})', text)
+    assert found, text
+    fields = re.findall(r'\w+ = (?:"[^"]*"|\d+)', found[1])
+    with ir.Context():
+        return attribute_data(ir.Attribute.parse(f"{{{', '.join(fields)}}}"))
+
+
+def host_features() -> tuple[str, ...]:
+    return tuple(name[1:] for name in host_configuration()["cpu_features"].split(",") if name.startswith("+"))
+
+
+def find_device(name: str | None = None, precision: str = "exact", threads: int | None = None) -> Device:
+    """The device for a `--target`."""
+    if precision not in PRECISIONS:
+        raise KorchError(f"unknown precision '{precision}': choose from {', '.join(PRECISIONS)}")
+    if threads is not None and threads < 1:
+        raise KorchError("the number of threads must be at least 1")
+    if name not in (None, "cpu"):
+        raise KorchError(f"unknown target '{name}': choose cpu, cuda, or an architecture such as cuda:sm_90")
+    target = cpu_target(host_configuration(), threads, precision)
+    return Device(target, (*_CPU_FLAGS, *_KEEP_TYPES), "local-task", host_features())
