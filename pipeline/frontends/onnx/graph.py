@@ -116,10 +116,11 @@ class Builder:
         return Value(self.new_name(), array.shape, array.dtype, array)
 
     def __getattr__(self, op_type: str) -> Callable[..., Value]:
-        """Lists are int64 constants. Numbers take the type of the last operand that is a value."""
+        """Lists are int64 constants. Numbers take the type of the first operand that has one, conditions aside."""
 
         def build(*operands: Any, **attributes: Any) -> Value:
-            dtype = next((value.dtype for value in reversed(operands) if isinstance(value, Value)), None)
+            typed = operands[1:] if op_type == "Where" else operands
+            dtype = next((value.dtype for value in typed if isinstance(value, Value | np.ndarray)), None)
             inputs = [self._operand(operand, dtype) for operand in operands]
             return self.apply(Node(op_type, inputs, attributes))[0]
 
@@ -142,8 +143,17 @@ class Builder:
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         return self.Reshape(x, list(shape), allowzero=1)
 
-    def slice(self, x: Value, axis: int, start: int, stop: int, step: int = 1) -> Value:
-        return self.Slice(x, [start], [stop], [axis], [step])
+    def slice(self, x: Value, axis: int, start: int, stop: int) -> Value:
+        return self.Slice(x, [start], [stop], [axis])
+
+    def flip(self, x: Value, axis: int) -> Value:
+        return self.Gather(x, np.arange(x.shape[axis])[::-1], axis=axis)
+
+    def stack(self, parts: Sequence[Value], axis: int) -> Value:
+        return self.Concat(*(self.Unsqueeze(part, [axis]) for part in parts), axis=axis)
+
+    def unstack(self, x: Value, axis: int) -> list[Value]:
+        return [self.Gather(x, np.array(index), axis=axis) for index in range(x.shape[axis])]
 
 
 # A rule gives the node's results, or None to leave the node as it is.

@@ -20,7 +20,7 @@ MAX_FOLDED_ELEMENTS = 1 << 16
 MAX_SHAPE_ELEMENTS = 1024
 
 # ONNX defines these as functions too, but IREE's own forms are simpler or more accurate.
-KEPT_WHOLE = frozenset({"Clip", "Gelu", "HardSigmoid", "LayerNormalization", "LeakyRelu", "Relu", "Softmax"})
+KEPT_WHOLE = frozenset({"Clip", "Gelu", "HardSigmoid", "LeakyRelu", "Relu", "Softmax"})
 
 NODE_FAULTS = (
     NotImplementedError,

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from korch.pipeline.frontends.arrays import check_size
 from korch.pipeline.frontends.onnx.graph import Builder, Node, Value, rule
 
 
@@ -70,3 +71,96 @@ def pad(build: Builder, node: Node) -> Value:
         return x
     fill = build.reshape(node.input(2) or build.constant(0, x.dtype), [])
     return build.emit(Node("Pad", [x, build.constant(widths.T.ravel()), fill]))[0]
+
+
+@rule("Transpose")
+def transpose(build: Builder, node: Node) -> Value:
+    x = node.inputs[0]
+    order = list(node.get("perm", reversed(range(x.rank))))
+    return x if order == list(range(x.rank)) else build.emit(Node("Transpose", [x], {"perm": order}))[0]
+
+
+@rule("Slice")
+def slice_(build: Builder, node: Node) -> Value:
+    x, starts, ends = node.inputs[0], node.constant(1), node.constant(2)
+    axes, steps = node.constant(3, np.arange(len(starts))), node.constant(4, np.ones_like(starts))
+    for axis, start, end, step in zip(axes.tolist(), starts.tolist(), ends.tolist(), steps.tolist(), strict=True):
+        size = x.shape[axis]
+        kept = range(size)[max(start, -size) : end : step]
+        if step < 0:
+            x = build.Gather(x, np.array(kept, np.int64), axis=axis)
+        elif len(kept) < size:
+            bounds = (kept.start, kept[-1] + 1 if kept else kept.start, axis % x.rank, min(step, size))
+            x = build.emit(Node("Slice", [x, *(build.constant([bound]) for bound in bounds)]))[0]
+    return x
+
+
+@rule("Split")
+def split(build: Builder, node: Node) -> list[Value]:
+    x, axis = node.inputs[0], node.get("axis", 0)
+    count = node.get("num_outputs", node.output_count)
+    sizes = node.constant(1, [math.ceil(x.shape[axis] / count)] * count)
+    if node.input(1) and sum(sizes) != x.shape[axis]:
+        raise ValueError(f"its parts do not add up to {x.shape[axis]}")
+    return [build.slice(x, axis, end - size, end) for size, end in zip(sizes, np.cumsum(sizes))]
+
+
+@rule("Concat")
+def concat(build: Builder, node: Node) -> Value:
+    parts = [part for part in node.inputs if part.size] or node.inputs
+    return parts[0] if len(parts) == 1 else build.emit(Node("Concat", parts, node.attributes))[0]
+
+
+@rule("Expand")
+def expand(build: Builder, node: Node) -> Value:
+    x = node.inputs[0]
+    target = np.broadcast_shapes(x.shape, tuple(node.constant(1)))
+    if math.prod(target) == x.size:
+        return build.reshape(x, target)
+    return build.emit(Node("Expand", [x, build.constant(target, np.int64)]))[0]
+
+
+@rule("ConstantOfShape")
+def constant_of_shape(build: Builder, node: Node) -> Value:
+    fill = node.get("value", np.zeros(1, np.float32))
+    return build.Expand(fill.reshape(()), node.constant(0).tolist())
+
+
+@rule("Tile")
+def tile(build: Builder, node: Node) -> Value:
+    x, repeats = node.inputs[0], node.constant(1).tolist()
+    spaced = build.reshape(x, [size for old in x.shape for size in (1, old)])
+    repeated = build.Expand(spaced, [size for pair in zip(repeats, x.shape, strict=True) for size in pair])
+    return build.reshape(repeated, [count * old for count, old in zip(repeats, x.shape)])
+
+
+@rule("Range")
+def range_(build: Builder, node: Node) -> Value:
+    start, limit, step = (node.constant(index).item() for index in range(3))
+    count = max(math.ceil((limit - start) / step), 0)
+    check_size("the result of Range", [count])
+    return build.constant(start + np.arange(count) * step, node.inputs[0].dtype)
+
+
+@rule("EyeLike")
+def eye_like(build: Builder, node: Node) -> Value:
+    x = node.inputs[0]
+    eye = build.constant(np.eye(*x.shape, k=node.get("k", 0), dtype=bool))  # type: ignore[misc]
+    return build.Cast(eye, to=node.get("dtype")) if node.get("dtype") else build.cast(eye, x.dtype)
+
+
+@rule("Trilu")
+def trilu(build: Builder, node: Node) -> Value:
+    x = node.inputs[0]
+    rows, columns = x.shape[-2:]
+    diagonal = build.Sub(np.arange(columns), np.arange(rows)[:, None])
+    compare = build.GreaterOrEqual if node.get("upper", 1) else build.LessOrEqual
+    return build.Where(compare(diagonal, node.input(1) or 0), x, 0)
+
+
+@rule("Dropout")
+def dropout(build: Builder, node: Node) -> list[Value]:
+    x = node.inputs[0]
+    if node.constant(2, False) and node.constant(1, 0.5):
+        raise NotImplementedError("in training mode its result is random")
+    return [x, build.Expand(np.array(True), x.shape)]

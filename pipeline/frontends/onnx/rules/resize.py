@@ -115,9 +115,13 @@ def _taps(at: np.ndarray, axis: Axis, node: Node) -> tuple[np.ndarray, np.ndarra
     return indices.clip(0, axis.old_size - 1), weights / np.where(total == 0, 1, total)
 
 
+def cubic_pieces(a: float) -> tuple[list[float], list[float]]:
+    """The polynomials, highest power first, that give the cubic weight at distances up to 1 and up to 2."""
+    return [a + 2, -(a + 3), 0, 1], [a, -5 * a, 8 * a, -4 * a]
+
+
 def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
-    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    far = a * (((distance - 5) * distance + 8) * distance - 4)
+    near, far = (np.polyval(piece, distance) for piece in cubic_pieces(a))
     return np.select([distance <= 1, distance < 2], [near, far])
 
 

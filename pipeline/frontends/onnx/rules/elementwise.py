@@ -1,0 +1,144 @@
+"""Elementwise ops: stable forms of the functions that overflow or cancel, and exact integer arithmetic."""
+
+import functools
+
+import numpy as np
+from onnx import helper
+
+from korch.pipeline.frontends.arrays import is_float
+from korch.pipeline.frontends.onnx.graph import Builder, Node, Value, rule
+
+MAX_UNROLLED_POWER = 16
+
+
+@rule("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+def random(build: Builder, node: Node) -> None:
+    raise NotImplementedError("its result is random")
+
+
+@rule("Cast")
+def cast(build: Builder, node: Node) -> Value | None:
+    x, dtype = node.inputs[0], helper.tensor_dtype_to_np_dtype(node.get("to"))
+    if dtype == x.dtype:
+        return x
+    if dtype == np.bool_:
+        return build.Not(build.Equal(x, 0))
+    return None
+
+
+@rule("CastLike")
+def cast_like(build: Builder, node: Node) -> Value:
+    x, like = node.inputs
+    return build.Cast(x, to=helper.np_dtype_to_tensor_dtype(like.dtype), **node.attributes)
+
+
+def log1p(build: Builder, x: Value) -> Value:
+    # Kahan's way: the quotient undoes the rounding of 1 + x.
+    rounded = build.Add(x, 1)
+    corrected = build.Mul(build.Log(rounded), build.Div(x, build.Sub(rounded, 1)))
+    return build.Where(build.Or(build.Equal(rounded, 1), build.Equal(x, np.inf)), x, corrected)
+
+
+def expm1(build: Builder, x: Value) -> Value:
+    return build.Mul(build.Tanh(build.Mul(x, 0.5)), build.Add(build.Exp(x), 1))
+
+
+def softplus(build: Builder, x: Value) -> Value:
+    return build.Add(build.Relu(x), log1p(build, build.Exp(build.Neg(build.Abs(x)))))
+
+
+def sinh(build: Builder, x: Value) -> Value:
+    return build.Mul(build.Tanh(x), build.Cosh(x))
+
+
+def asinh(build: Builder, x: Value) -> Value:
+    size = build.Abs(x)
+    inverse = build.Reciprocal(size)
+    excess = build.Div(size, build.Add(inverse, build.Sqrt(build.Add(build.Mul(inverse, inverse), 1))))
+    return build.Mul(build.Sign(x), log1p(build, build.Add(size, excess)))
+
+
+def acosh(build: Builder, x: Value) -> Value:
+    excess = build.Sub(x, 1)
+    return log1p(build, build.Add(excess, build.Mul(build.Sqrt(excess), build.Sqrt(build.Add(x, 1)))))
+
+
+def atanh(build: Builder, x: Value) -> Value:
+    return build.Mul(build.Sub(log1p(build, x), log1p(build, build.Neg(x))), 0.5)
+
+
+STABLE_FORMS = {
+    "Acosh": acosh,
+    "Asinh": asinh,
+    "Atanh": atanh,
+    "Expm1": expm1,
+    "Log1p": log1p,
+    "Sinh": sinh,
+    "Softplus": softplus,
+}
+
+
+@rule(*STABLE_FORMS)
+def stable_form(build: Builder, node: Node) -> Value:
+    x = node.inputs[0]
+    return build.cast(STABLE_FORMS[node.op_type](build, build.widen(x)), x.dtype)
+
+
+@rule("Pow")
+def power(build: Builder, node: Node) -> Value | None:
+    x, y = node.inputs
+    if y.array is not None and y.size == 1 and y.rank <= x.rank:
+        exponent = float(y.array.item())
+        if exponent.is_integer() and 1 <= exponent <= MAX_UNROLLED_POWER:
+            return _multiply_out(build, x, int(exponent))
+    if not is_float(x.dtype) and not is_float(y.dtype):
+        return _integer_power(build, x, build.cast(y, x.dtype))
+    if x.dtype != y.dtype:
+        base = build.widen(x) if is_float(x.dtype) else build.cast(x, np.float64)
+        return build.cast(build.Pow(base, build.cast(y, base.dtype)), x.dtype)
+    return None
+
+
+def _multiply_out(build: Builder, x: Value, exponent: int) -> Value:
+    if exponent == 1:
+        return x
+    root = _multiply_out(build, x, exponent // 2)
+    square = build.Mul(root, root)
+    return build.Mul(square, x) if exponent % 2 else square
+
+
+def _integer_power(build: Builder, x: Value, exponent: Value) -> Value:
+    """By squaring. Past an exponent of 63, only the bases -1, 0 and 1 do not overflow."""
+    small = build.Where(build.Greater(exponent, 63), build.Add(build.BitwiseAnd(exponent, 1), 62), build.Abs(exponent))
+    result, square = build.constant(1, x.dtype), x
+    for bit in range(6):
+        result = build.Where(build.Equal(build.BitwiseAnd(small, 1 << bit), 0), result, build.Mul(result, square))
+        square = build.Mul(square, square)
+    return build.Where(build.And(build.Less(exponent, 0), build.Greater(build.Abs(x), 1)), 0, result)
+
+
+@rule("Mod")
+def mod(build: Builder, node: Node) -> Value | None:
+    x, y = node.inputs
+    if is_float(x.dtype):
+        remainder = build.emit(Node("Mod", [x, y], {"fmod": 1}))[0]
+    else:
+        remainder = build.Sub(x, build.Mul(build.Div(x, y), y))
+    if node.get("fmod") or x.dtype.kind == "u":
+        return remainder
+    other_sign = build.Xor(build.Less(remainder, 0), build.Less(y, 0))
+    return build.Where(build.And(other_sign, build.Not(build.Equal(remainder, 0))), build.Add(remainder, y), remainder)
+
+
+@rule("Sum", "Mean")
+def sum_or_mean(build: Builder, node: Node) -> Value:
+    total = functools.reduce(build.Add, node.inputs)
+    return total if node.op_type == "Sum" else build.Div(total, len(node.inputs))
+
+
+@rule("IsInf")
+def is_inf(build: Builder, node: Node) -> Value:
+    x = node.inputs[0]
+    positive = build.And(build.Equal(x, np.inf), bool(node.get("detect_positive", 1)))
+    negative = build.And(build.Equal(x, -np.inf), bool(node.get("detect_negative", 1)))
+    return build.Or(positive, negative)

@@ -1,0 +1,199 @@
+"""Convolutions and pools. Padding is worked out here, so IREE sees only explicit pads and whole windows."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from korch.pipeline.frontends.onnx.graph import Builder, Node, Value, along, rule
+from korch.pipeline.frontends.onnx.rules.reductions import lowest
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a window slides along one axis."""
+
+    size: int  # Of the input.
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    count: int  # Of outputs.
+
+    def positions(self) -> np.ndarray:
+        """What each output reads in the unpadded input, as [output, tap]."""
+        return np.arange(self.count)[:, None] * self.stride + np.arange(self.taps) * self.dilation - self.before
+
+    @property
+    def overhang(self) -> int:
+        """How far the last window reaches past the input."""
+        return max((self.count - 1) * self.stride + (self.taps - 1) * self.dilation + 1 - self.before - self.size, 0)
+
+
+def _split_padding(total: int, auto_pad: str) -> tuple[int, int]:
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return before, total - before
+
+
+def _windows(node: Node, kernel: Sequence[int]) -> list[Window]:
+    sizes = node.inputs[0].shape[2:]
+    rank, auto_pad = len(sizes), node.get("auto_pad", "NOTSET")
+    strides, dilations = node.get("strides", [1] * rank), node.get("dilations", [1] * rank)
+    pads = node.get("pads", [0] * 2 * rank)
+    windows = []
+    for axis, (size, taps, stride, dilation) in enumerate(zip(sizes, kernel, strides, dilations, strict=True)):
+        span = (taps - 1) * dilation + 1
+        before, after = pads[axis], pads[rank + axis]
+        if auto_pad.startswith("SAME"):
+            before, after = _split_padding(max((math.ceil(size / stride) - 1) * stride + span - size, 0), auto_pad)
+        count = (size + before + after - span) // stride + 1
+        if node.get("ceil_mode") and auto_pad == "NOTSET":
+            count = math.ceil((size + before + after - span) / stride) + 1
+            if (count - 1) * stride >= size + before:  # No window starts in the padding at the end.
+                count -= 1
+        if count < 1:
+            raise ValueError(f"its window of {span} is larger than its padded input")
+        windows.append(Window(size, taps, stride, dilation, before, after, count))
+    return windows
+
+
+def _pad(build: Builder, x: Value, windows: list[Window], fill: float) -> Value:
+    return build.Pad(x, [0, 0, *(w.before for w in windows), 0, 0, *(w.overhang for w in windows)], fill)
+
+
+def _geometry(windows: list[Window]) -> dict[str, list[int]]:
+    return {
+        "kernel_shape": [w.taps for w in windows],
+        "strides": [w.stride for w in windows],
+        "dilations": [w.dilation for w in windows],
+    }
+
+
+def _taps(build: Builder, padded: Value, windows: list[Window]) -> list[Value]:
+    """For each position in the window, what every output reads there."""
+    axes, strides = list(range(2, padded.rank)), [w.stride for w in windows]
+    return [
+        build.Slice(padded, starts, [start + w.count * w.stride for start, w in zip(starts, windows)], axes, strides)
+        for starts in itertools.product(*(range(0, w.taps * w.dilation, w.dilation) for w in windows))
+    ]
+
+
+def _window_mean(build: Builder, x: Value, windows: list[Window]) -> Value:
+    """The mean of each window, with zeros for all that lies outside the input."""
+    padded = _pad(build, x, windows, 0)
+    if len(windows) <= 3 and all(w.dilation == 1 for w in windows):
+        return build.emit(Node("AveragePool", [padded], _geometry(windows) | {"count_include_pad": 1}))[0]
+    return build.Mean(*_taps(build, padded, windows))
+
+
+@rule("AveragePool")
+def average_pool(build: Builder, node: Node) -> Value:
+    x, windows = node.inputs[0], _windows(node, node.get("kernel_shape"))
+    correction = np.ones(())
+    for axis, window in enumerate(windows, 2):
+        # Padding counts only on request, and what ceil_mode adds to it never does.
+        low, high = (-window.before, window.size + window.after) if node.get("count_include_pad") else (0, window.size)
+        counted = ((window.positions() >= low) & (window.positions() < high)).sum(axis=1)
+        correction = correction * along(window.taps / np.maximum(counted, 1), axis, x.rank)
+    y = _window_mean(build, build.widen(x), windows)
+    if (correction != 1).any():
+        y = build.Mul(y, correction.astype(y.dtype))
+    return build.cast(y, x.dtype)
+
+
+@rule("LpPool")
+def lp_pool(build: Builder, node: Node) -> Value:
+    x, p, kernel = node.inputs[0], node.get("p", 2), node.get("kernel_shape")
+    mean = _window_mean(build, build.Pow(build.Abs(build.widen(x)), p), _windows(node, kernel))
+    return build.cast(build.Pow(build.Mul(mean, math.prod(kernel)), 1 / p), x.dtype)
+
+
+@rule("MaxPool")
+def max_pool(build: Builder, node: Node) -> list[Value]:
+    x, windows = node.inputs[0], _windows(node, node.get("kernel_shape"))
+    padded = _pad(build, build.widen(x) if x.dtype.kind in "iu" else x, windows, lowest(x.dtype))
+    y = build.emit(Node("MaxPool", [padded], _geometry(windows)))[0]
+    if node.output_count == 1:
+        return [build.cast(y, x.dtype)]
+    numbers = np.arange(x.size).reshape(x.shape)
+    if node.get("storage_order"):
+        numbers = numbers.reshape(x.shape[:2] + x.shape[:1:-1]).transpose(0, 1, *range(x.rank - 1, 1, -1))
+    places = _taps(build, _pad(build, build.constant(numbers), windows, -1), windows)
+    winner = places[-1]
+    for tap, place in reversed(list(zip(_taps(build, padded, windows), places))):
+        wins = build.And(build.Or(build.Equal(tap, y), build.IsNaN(tap)), build.GreaterOrEqual(place, 0))
+        winner = build.Where(wins, place, winner)
+    return [build.cast(y, x.dtype), winner]
+
+
+@rule("LRN")
+def local_response_norm(build: Builder, node: Node) -> Value:
+    x, size = build.widen(node.inputs[0]), node.get("size")
+    squares = build.Pad(build.Mul(x, x), [(size - 1) // 2, size // 2], None, [1])
+    total = functools.reduce(build.Add, (build.slice(squares, 1, start, start + x.shape[1]) for start in range(size)))
+    base = build.Add(build.Mul(total, node.get("alpha", 1e-4) / size), node.get("bias", 1.0))
+    return build.cast(build.Div(x, build.Pow(base, node.get("beta", 0.75))), node.inputs[0].dtype)
+
+
+@rule("Conv")
+def conv(build: Builder, node: Node) -> Value:
+    x, weights = node.inputs[:2]
+    groups = node.get("group", 1)
+    if x.shape[1] != weights.shape[1] * groups:
+        raise ValueError(f"its input has {x.shape[1]} channels, but its weights take {weights.shape[1] * groups}")
+    windows = _windows(node, weights.shape[2:])
+    pads = [w.before for w in windows] + [w.after for w in windows]
+    return build.emit(Node("Conv", node.inputs, _geometry(windows) | {"pads": pads, "group": groups}))[0]
+
+
+@rule("ConvTranspose")
+def conv_transpose(build: Builder, node: Node) -> Value:
+    """One plain convolution for each phase of the stride, interleaved. No inserted zero is ever multiplied."""
+    x, weights, bias = node.inputs[0], node.inputs[1], node.input(2)
+    rank, groups = x.rank - 2, node.get("group", 1)
+    strides = node.get("strides", [1] * rank)
+    for axis, dilation in enumerate(node.get("dilations", [1] * rank), 2):
+        weights = _dilate(build, weights, axis, dilation)
+    spans = weights.shape[2:]
+    phases = _phase_weights(build, weights, strides, groups)
+    y = build.Conv(x, phases, group=groups, pads=[taps - 1 for taps in phases.shape[2:]] * 2)
+    batch, channels, lengths = x.shape[0], weights.shape[1] * groups, y.shape[2:]
+    y = build.reshape(y, [batch, channels, *strides, *lengths])
+    y = build.Transpose(y, perm=[0, 1, *(axis for index in range(2, rank + 2) for axis in (index + rank, index))])
+    y = build.reshape(y, [batch, channels, *(length * stride for length, stride in zip(lengths, strides))])
+    for index, (size, stride, span) in enumerate(zip(x.shape[2:], strides, spans)):
+        full = (size - 1) * stride + span + node.get("output_padding", [0] * rank)[index]
+        before, after = node.get("pads", [0] * 2 * rank)[index::rank]
+        auto_pad = node.get("auto_pad", "NOTSET")
+        if node.get("output_shape"):
+            total = full - node.get("output_shape")[index - rank]
+            before, after = _split_padding(total, auto_pad) if total > 0 else (0, total)
+        elif auto_pad.startswith("SAME"):
+            before, after = _split_padding(full - size * stride, auto_pad)
+        y = build.Pad(y, [-before, full - after - y.shape[index + 2]], None, [index + 2])
+    return build.Add(y, build.reshape(bias, [-1] + [1] * rank)) if bias else y
+
+
+def _dilate(build: Builder, x: Value, axis: int, dilation: int) -> Value:
+    spaced = build.Pad(build.Unsqueeze(x, [axis + 1]), [0, dilation - 1], None, [axis + 1])
+    merged = build.reshape(spaced, [*x.shape[:axis], -1, *x.shape[axis + 1 :]])
+    return build.slice(merged, axis, 0, (x.shape[axis] - 1) * dilation + 1)
+
+
+def _phase_weights(build: Builder, weights: Value, strides: list[int], groups: int) -> Value:
+    """From [input, output, span...] to [output * phase..., input, reversed tap...]."""
+    inputs, outputs, *spans = weights.shape
+    rank = len(spans)
+    taps = [math.ceil(span / stride) for span, stride in zip(spans, strides)]
+    weights = build.Pad(weights, [0] * (rank + 4) + [-span % stride for span, stride in zip(spans, strides)])
+    weights = build.reshape(weights, [groups, inputs // groups, outputs, *itertools.chain(*zip(taps, strides))])
+    tap_axes, phase_axes = list(range(3, weights.rank, 2)), list(range(4, weights.rank, 2))
+    weights = build.Transpose(weights, perm=[0, 2, *phase_axes, 1, *tap_axes])
+    weights = build.reshape(weights, [-1, inputs // groups, *taps])
+    for axis in range(2, weights.rank):
+        weights = build.flip(weights, axis)
+    return weights
