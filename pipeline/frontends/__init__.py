@@ -3,9 +3,12 @@
 import sys
 from pathlib import Path
 
+from iree.compiler import ir
+
 from korch.dialects.errors import KorchError
 from korch.pipeline.frontends.arrays import conform, parse_shape, read_arrays
 from korch.pipeline.frontends.files import check_readable
+from korch.pipeline.frontends.mlir import load_jax, load_mlir, parse_file
 from korch.pipeline.frontends.model import Arrays, Model, Shapes, TensorSpec
 
 __all__ = ["Model", "TensorSpec", "conform", "load_model", "parse_shape", "read_arrays"]
@@ -22,6 +25,12 @@ def load_model(source: object, shapes: Shapes | None = None, inputs: Arrays | No
         from korch.pipeline.frontends.onnx.load import load_onnx
 
         return load_onnx(source, shapes, inputs)
+    if isinstance(source, Path) and _has_suffix(source, ".mlir", ".mlirbc"):
+        return load_mlir(parse_file(source), shapes, inputs)
+    if isinstance(source, ir.Module):
+        return load_mlir(source, shapes, inputs)
+    if _is_instance(source, "jax.export", "Exported"):
+        return load_jax(source, shapes, inputs)
     what = source if isinstance(source, Path) else f"a {type(source).__name__}"
     raise KorchError(f"cannot import {what}: a model is an .onnx, .mlir or .mlirbc file")
 

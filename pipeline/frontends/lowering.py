@@ -3,6 +3,7 @@
 import io
 import re
 import subprocess
+from collections.abc import Sequence
 
 from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
@@ -50,4 +51,21 @@ def lower_to_linalg(module: ir.Module) -> ir.Module:
 def first_error(diagnostics: str) -> str:
     found = re.search(r"^.*error: .*", diagnostics, re.MULTILINE)
     message = found.group() if found else diagnostics.strip()
-    return message.removeprefix("<unknown>:0: ").replace("error: ", "", 1)[:MAX_MESSAGE_LENGTH]
+    message = message.removeprefix("<unknown>:0: ").replace("error: ", "", 1)
+    return message.partition(": %")[0][:MAX_MESSAGE_LENGTH]  # What follows is the op's whole text.
+
+
+def entry_function(module: ir.Module) -> ir.OpView:
+    """The first public function of a lowered module."""
+    for op in module.body.operations:
+        if op.operation.name != "util.func" or not len(op.regions[0].blocks):
+            continue
+        if "sym_visibility" not in op.attributes or op.attributes["sym_visibility"].value == "public":
+            return op
+    raise KorchError("the module has no public function")
+
+
+def update_signature(function: ir.OpView, results: Sequence[ir.Type]) -> None:
+    """Make the type of `function` agree with the arguments of its body."""
+    inputs = [argument.type for argument in function.regions[0].blocks[0].arguments]
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, results, function.context))

@@ -5,21 +5,27 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from korch.pipeline.frontends.arrays import conform, is_float
-from korch.pipeline.frontends.model import Arrays, TensorSpec
+from korch.pipeline.frontends.model import DYNAMIC, Arrays, TensorSpec
 
 # The half-open range of values that are valid for an input.
 Range = tuple[float, float]
+# What a sample has along every dynamic axis: equal sizes are the likeliest to fit together.
+DYNAMIC_SIZE = 8
 
 
 def make_samples(specs: Sequence[TensorSpec], given: Arrays, ranges: Mapping[str, Range]) -> tuple[np.ndarray, ...]:
-    """One array for each of the static `specs`: the user's, or else a made-up one."""
+    """One array for each of `specs`: the user's, or else a made-up one."""
     rng = np.random.default_rng(0)
     return tuple(
         conform(spec, given[spec.name])
         if spec.name in given
-        else np.asarray(_make_up(spec, ranges.get(spec.name), rng)).astype(spec.dtype)
+        else np.asarray(_make_up(_static(spec), ranges.get(spec.name), rng)).astype(spec.dtype)
         for spec in specs
     )
+
+
+def _static(spec: TensorSpec) -> TensorSpec:
+    return TensorSpec(spec.name, tuple(DYNAMIC_SIZE if size == DYNAMIC else size for size in spec.shape), spec.dtype)
 
 
 def _make_up(spec: TensorSpec, valid: Range | None, rng: np.random.Generator) -> np.ndarray:

@@ -9,10 +9,12 @@ from iree.compiler import ir
 from iree.compiler.extras import onnx_importer
 from onnx import helper, numpy_helper
 
+from korch.dialects.constants import resource_attribute
 from korch.dialects.errors import KorchError
 from korch.pipeline.frontends.elements import ELEMENT_TYPES
-from korch.pipeline.frontends.lowering import LoweringError, lower_to_linalg
+from korch.pipeline.frontends.lowering import LoweringError, entry_function, lower_to_linalg, update_signature
 from korch.pipeline.frontends.onnx.graph import Step, Value
+from korch.pipeline.frontends.onnx.rules.unsigned import as_signed
 from korch.pipeline.frontends.onnx.specialize import describe, label
 
 # Larger constants bypass the importer as extra arguments, so it never copies them.
@@ -40,7 +42,10 @@ def to_linalg(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[
         return _import(steps, inputs, outputs, opset)
     except LoweringError as error:
         culprit = _first_failing(steps, opset)
-        raise KorchError(f"cannot import {describe(culprit.origin) if culprit else 'the model'}: {error}") from error
+        if culprit is None:
+            raise
+        reason = f"IREE cannot lower this {culprit.node.op_type}" if "failed to legalize" in str(error) else error
+        raise KorchError(f"cannot import {describe(culprit.origin)}: {reason}") from error
 
 
 def _type_name(value: Value) -> str:
@@ -68,6 +73,9 @@ def _import(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Va
     weights = {value: array for value, array in constants.items() if _is_weight(value)}
     for step in steps:
         step.proto.name = label(step.origin)
+        if step.node.op_type == "Cast":
+            del step.proto.attribute[:]
+            step.proto.attribute.append(helper.make_attribute("to", _signed_code(step.node.get("to"))))
     graph = helper.make_graph(
         [step.proto for step in steps],
         "main",
@@ -78,7 +86,7 @@ def _import(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Va
     )
     model = onnx_importer.ModelInfo(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)]))
     module = model.create_module(ir.Context())
-    cache = _DenseConstants(module.context)
+    cache = _SignedAndDense(module.context)
     try:
         onnx_importer.NodeImporter.define_function(model.main_graph, module.operation, cache).import_all()
     except onnx_importer.OnnxImportError as error:
@@ -93,8 +101,15 @@ def _is_weight(value: Value) -> bool:
     return value.size > MAX_INLINE_ELEMENTS and value.dtype not in (np.int64, np.bool_)
 
 
-class _DenseConstants(onnx_importer.ContextCache):
-    """Makes small constants dense attributes, which IREE's patterns can read and fold, instead of resources."""
+def _signed_code(code: int) -> int:
+    return helper.np_dtype_to_tensor_dtype(as_signed(helper.tensor_dtype_to_np_dtype(code)))
+
+
+class _SignedAndDense(onnx_importer.ContextCache):
+    """Gives every integer a signed type, and makes constants dense attributes, which IREE can read and fold."""
+
+    def tensor_element_type(self, elem_type: int) -> ir.Type:
+        return super().tensor_element_type(_signed_code(elem_type))
 
     def tensor_proto_to_attr(self, tp: onnx.TensorProto) -> ir.Attribute:
         array = numpy_helper.to_array(tp)
@@ -104,17 +119,14 @@ class _DenseConstants(onnx_importer.ContextCache):
 
 def _attach_weights(module: ir.Module, weights: dict[Value, np.ndarray]) -> None:
     """Turn the last arguments of the function into constants that share the arrays' memory."""
-    function = next(op for op in module.body.operations if op.operation.name == "util.func")
+    function = entry_function(module)
     block = function.regions[0].blocks[0]
     first = len(block.arguments) - len(weights)
     with module.context, ir.InsertionPoint.at_block_begin(block), function.location:
         for argument, (value, array) in zip(list(block.arguments)[first:], weights.items()):
-            data = np.require(array, requirements="CA").reshape(-1).view(np.uint8)
-            content = ir.DenseResourceElementsAttr.get_from_buffer(data, value.name, argument.type, array.itemsize)
+            content = resource_attribute(array, argument.type, value.name)
             constant = ir.Operation.create("arith.constant", [argument.type], attributes={"value": content})
             argument.replace_all_uses_with(constant.result)
         for index in reversed(range(first, len(block.arguments))):
             block.erase_argument(index)
-        results = function.attributes["function_type"].value.results
-        signature = ir.FunctionType.get([argument.type for argument in block.arguments], results)
-        function.attributes["function_type"] = ir.TypeAttr.get(signature)
+        update_signature(function, function.attributes["function_type"].value.results)

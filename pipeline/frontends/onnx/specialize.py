@@ -9,10 +9,10 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-import korch.pipeline.frontends.onnx.rules  # noqa: F401  (Fills RULES.)
 from korch.dialects.errors import KorchError
 from korch.pipeline.frontends.arrays import check_size
 from korch.pipeline.frontends.onnx.graph import MAX_NODES, RULES, Builder, Node, Step, Value, brief
+from korch.pipeline.frontends.onnx.rules.unsigned import remove_unsigned  # The package also fills RULES.
 
 # Enough for shape arithmetic, masks and position tables. Work on weights is folded later, by fission.
 MAX_FOLDED_ELEMENTS = 1 << 16
@@ -82,16 +82,24 @@ class Specializer(Builder):
     def _visit(self, protos: Iterable[onnx.NodeProto], scope: Scope, caller_attributes: dict[str, Any]) -> None:
         outer, self._scope = self._scope, scope
         for proto in protos:
-            if proto.domain not in ("", "ai.onnx") or not onnx.defs.has(proto.op_type, self.opset):
-                raise NotImplementedError(f"{proto.op_type} is not in ONNX's standard opset {self.opset}")
             for name in proto.input:
                 if name and name not in scope:
                     raise ValueError(f"no earlier node computes its input {name!r}")
             inputs = [scope[name] if name else None for name in proto.input]
             used = max((index + 1 for index, name in enumerate(proto.output) if name), default=1)
             node = Node(proto.op_type, inputs, _attributes(proto, caller_attributes), used)
-            scope.update(zip(proto.output, self.apply(node)))
+            scope.update(zip(proto.output, self._apply_in_domain(node, proto.domain)))
         self._scope = outer
+
+    def _apply_in_domain(self, node: Node, domain: str) -> list[Any]:
+        if domain in ("", "ai.onnx"):
+            if onnx.defs.has(node.op_type, self.opset):
+                return self.apply(node)
+        elif onnx.defs.has(node.op_type, domain):
+            schema = onnx.defs.get_schema(node.op_type, domain)
+            if _is_function(schema):
+                return self._expand(node, schema)
+        raise NotImplementedError(f"{node.op_type} is not in ONNX's standard opset {self.opset}")
 
     def apply(self, node: Node) -> list[Any]:
         self._applied_count += 1
@@ -102,8 +110,7 @@ class Specializer(Builder):
         if results is not None:
             return [results] if isinstance(results, Value) else list(results)
         schema = self._schema(node)
-        is_function = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
-        if is_function and node.op_type not in KEPT_WHOLE:
+        if _is_function(schema) and node.op_type not in KEPT_WHOLE:
             return self._expand(node, schema)
         return self.emit(node)
 
@@ -121,11 +128,19 @@ class Specializer(Builder):
             return self._fold(proto, inputs)
         if not outputs:
             raise NotImplementedError(f"the shape of {node.op_type}'s result depends on run-time values")
+        signed = remove_unsigned(self, node, outputs[0])
+        if signed is not None:
+            return signed
         self.steps.append(Step(node, proto, outputs, self._origin))
         return outputs
 
     def _schema(self, node: Node) -> onnx.defs.OpSchema:
-        return onnx.defs.get_schema(node.op_type, self.opset)
+        # Rules shift signed integers, which only the newest opsets allow.
+        return (
+            onnx.defs.get_schema("BitShift")
+            if node.op_type == "BitShift"
+            else onnx.defs.get_schema(node.op_type, self.opset)
+        )
 
     def _infer(self, proto: onnx.NodeProto, schema: onnx.defs.OpSchema, inputs: list[Value]) -> list[Value]:
         """The results of a node, or none if some shape is not static."""
@@ -165,7 +180,7 @@ class Specializer(Builder):
         else:
             body = schema.get_function_with_opset_version(self.opset)
         if not body:
-            return self.emit(node)
+            raise NotImplementedError(f"ONNX does not define {node.op_type} for these operands")
         function = onnx.FunctionProto.FromString(body)
         defaults = {
             name: _attribute(attribute.default_value)
@@ -175,6 +190,10 @@ class Specializer(Builder):
         scope = {name: node.input(index) for index, name in enumerate(function.input)}
         self._visit(function.node, scope, defaults | node.attributes)
         return [scope.get(name) for name in function.output]
+
+
+def _is_function(schema: Any) -> bool:
+    return schema.has_function or schema.has_context_dependent_function
 
 
 def _type_of(value: Value | list[Value] | None) -> onnx.TypeProto:

@@ -142,3 +142,29 @@ def is_inf(build: Builder, node: Node) -> Value:
     positive = build.And(build.Equal(x, np.inf), bool(node.get("detect_positive", 1)))
     negative = build.And(build.Equal(x, -np.inf), bool(node.get("detect_negative", 1)))
     return build.Or(positive, negative)
+
+
+@rule("Reciprocal")
+def reciprocal(build: Builder, node: Node) -> Value:
+    return build.Div(1, node.inputs[0])  # IREE's own form aborts the run on a zero.
+
+
+@rule("BitShift")
+def bit_shift(build: Builder, node: Node) -> Value | None:
+    x, distance = node.inputs
+    if x.dtype.kind == "u":
+        return None
+    bits = 8 * x.dtype.itemsize
+    in_range = build.Equal(build.Clip(distance, 0, bits - 1), distance)
+    shifted = build.emit(Node("BitShift", [x, build.Where(in_range, distance, bits - 1)], node.attributes))[0]
+    return build.Where(in_range, shifted, 0) if node.get("direction") == "LEFT" else shifted
+
+
+@rule("BitCast")
+def bit_cast(build: Builder, node: Node) -> Value:
+    x, dtype = node.inputs[0], helper.tensor_dtype_to_np_dtype(node.get("to"))
+    if x.array is not None:
+        return build.constant(x.array.view(dtype))
+    if x.dtype != dtype and (is_float(x.dtype) or is_float(dtype)):
+        raise NotImplementedError("only integers can be reinterpreted")
+    return build.cast(x, dtype)

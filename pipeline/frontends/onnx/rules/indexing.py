@@ -92,6 +92,11 @@ def _scatter(build: Builder, node: Node, rows: Value, index: Value) -> Value:
         source = np.full(rows.shape[0], -1)
         source[index.array] = np.arange(index.size)
         return build.reshape(build.Where(source[:, None] >= 0, build.Gather(updates, source.clip(0)), rows), x.shape)
+    if reduction in ("max", "min"):  # IREE has no such scatter, so every row looks at every update.
+        hits = build.Equal(np.arange(rows.shape[0]).reshape(-1, 1, 1), build.reshape(index, [-1, 1]))
+        own = build.Unsqueeze(rows, [1])
+        extreme = build.ReduceMax if reduction == "max" else build.ReduceMin
+        return build.reshape(extreme(build.Concat(own, build.Where(hits, updates, own), axis=1), [1]), x.shape)
     everywhere = build.Expand(build.reshape(index, [-1, 1]), updates.shape)
     scattered = build.emit(Node("ScatterElements", [rows, everywhere, updates], {"reduction": reduction}))[0]
     return build.reshape(scattered, x.shape)

@@ -129,3 +129,20 @@ def short_time_fourier_transform(build: Builder, node: Node) -> Value:
     if window:
         frames = build.Mul(frames, build.reshape(window, [-1, 1]))
     return build.DFT(frames, onesided=node.get("onesided", 1))
+
+
+@rule("Det")
+def determinant(build: Builder, node: Node) -> Value:
+    """By elimination with partial pivoting. IREE's own form divides by zero pivots."""
+    matrix = build.widen(node.inputs[0])
+    result = build.Expand(build.constant(1, matrix.dtype), (*matrix.shape[:-2], 1, 1))
+    for size in range(matrix.shape[-1], 0, -1):
+        chosen = build.ArgMax(build.Abs(build.slice(matrix, -1, 0, 1)), axis=-2)
+        is_chosen = build.Equal(chosen, np.arange(size)[:, None])
+        pivot_row = build.ReduceSum(build.Where(is_chosen, matrix, 0), [-2])
+        pivot = build.slice(pivot_row, -1, 0, 1)
+        result = build.Mul(result, build.Where(build.Equal(chosen, 0), pivot, build.Neg(pivot)))
+        rest = build.slice(build.Where(is_chosen, build.slice(matrix, -2, 0, 1), matrix), -2, 1, size)
+        factors = build.Div(build.slice(rest, -1, 0, 1), build.Where(build.Equal(pivot, 0), 1, pivot))
+        matrix = build.slice(build.Sub(rest, build.Mul(factors, pivot_row)), -1, 1, size)
+    return build.cast(build.reshape(result, matrix.shape[:-2]), node.inputs[0].dtype)

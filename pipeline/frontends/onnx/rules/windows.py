@@ -39,8 +39,8 @@ def _split_padding(total: int, auto_pad: str) -> tuple[int, int]:
     return before, total - before
 
 
-def _windows(node: Node, kernel: Sequence[int]) -> list[Window]:
-    sizes = node.inputs[0].shape[2:]
+def _windows(node: Node, kernel: Sequence[int], sizes: Sequence[int] = ()) -> list[Window]:
+    sizes = sizes or node.inputs[0].shape[2:]
     rank, auto_pad = len(sizes), node.get("auto_pad", "NOTSET")
     strides, dilations = node.get("strides", [1] * rank), node.get("dilations", [1] * rank)
     pads = node.get("pads", [0] * 2 * rank)
@@ -197,3 +197,15 @@ def _phase_weights(build: Builder, weights: Value, strides: list[int], groups: i
     for axis in range(2, weights.rank):
         weights = build.flip(weights, axis)
     return weights
+
+
+@rule("Col2Im")
+def columns_to_image(build: Builder, node: Node) -> Value:
+    x, image, block = node.inputs[0], node.constant(1).tolist(), node.constant(2).tolist()
+    windows, taps = _windows(node, block, image), math.prod(block)
+    columns = build.reshape(x, [-1, taps, *(w.count for w in windows)])
+    one_tap_each = np.eye(taps, dtype=x.dtype).reshape(taps, 1, *block)
+    y = build.ConvTranspose(columns, one_tap_each, **_geometry(windows))
+    ends = [w.size + w.before - size for w, size in zip(windows, y.shape[2:])]
+    y = build.Pad(y, [0, 0, *(-w.before for w in windows), 0, 0, *ends])
+    return build.reshape(y, [x.shape[0], -1, *image])
