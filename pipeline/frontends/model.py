@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
-from iree.compiler import ir
+
+if TYPE_CHECKING:  # Running a module needs `TensorSpec`, and must not load the compiler.
+    from iree.compiler import ir
 
 DYNAMIC = -1
 
@@ -28,7 +31,7 @@ class TensorSpec:
 class Model:
     """An imported model. The first public function of `module` computes it."""
 
-    module: ir.Module  # Linalg on tensors, in a context of its own that allows unregistered dialects.
+    module: "ir.Module"  # Linalg on tensors, in a context of its own that allows unregistered dialects.
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     samples: tuple[np.ndarray, ...]  # Inputs for checks: the user's, else seeded and valid ones.

@@ -1,0 +1,1 @@
+"""Deciding whether a kernel or a whole module computes the right answer."""

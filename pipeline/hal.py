@@ -1,0 +1,140 @@
+"""IREE's runtime, in small steps: devices, buffers and calls."""
+
+import ctypes
+import math
+import mmap
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import iree.runtime as rt
+import numpy as np
+from iree.runtime import _binding
+
+from korch.dialects.errors import KorchError
+
+# Compiled code assumes that every buffer starts at such an address.
+ALIGNMENT = 64
+# Between two dispatches a worker waits this long before it sleeps. Waking it costs more than many kernels do.
+SPIN_US = 200
+
+_MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
+_HOST_MEMORY = _MEMORY | int(rt.MemoryType.HOST_VISIBLE)
+_USAGE = int(rt.BufferUsage.DEFAULT)
+_HOST_USAGE = _USAGE | int(rt.BufferUsage.MAPPING)
+_KINDS = {"b": "BOOL", "i": "SINT", "u": "UINT", "f": "FLOAT", "c": "COMPLEX"}
+_BYTE = np.dtype(np.uint8)
+
+_INSTANCE = rt.VmInstance()
+_DEVICES: dict[tuple[str, int], rt.HalDevice] = {}
+_FLAGS_LOCK = threading.Lock()
+
+
+def get_device(driver: str, threads: int) -> rt.HalDevice:
+    """The process's one device for a driver and, on a CPU, for a number of worker threads."""
+    key = (driver, threads if driver == "local-task" else 0)
+    with _FLAGS_LOCK:
+        if key not in _DEVICES:
+            _DEVICES[key] = _create_device(*key)
+        return _DEVICES[key]
+
+
+def _create_device(driver_name: str, threads: int) -> rt.HalDevice:
+    # Flags are process-wide, and a driver reads them when it is made. So each device has a driver of its own, and
+    # the defaults are put back for the process's other users of IREE.
+    rt.flags.parse_flags(f"--task_topology_group_count={threads}", f"--task_worker_spin_us={SPIN_US}")
+    try:
+        driver = _binding.create_hal_driver(driver_name)
+        device = driver.create_default_device()
+    except (RuntimeError, ValueError) as error:
+        kind = "CUDA" if driver_name == "cuda" else driver_name
+        raise KorchError(f"there is no {kind} device to run the module on: {status_message(error)}") from error
+    finally:
+        rt.flags.parse_flags("--task_topology_group_count=0", "--task_worker_spin_us=0")
+    # Freeing a buffer after its device crashes, and Python frees in any order at exit. So devices are never freed.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((driver, device, _INSTANCE)))
+    _binding.disable_leak_checker()
+    return device
+
+
+def status_message(error: Exception) -> str:
+    """What an error of the runtime says, without its source location and its stack."""
+    parts = str(error).partition("\n")[0].split("; ")
+    return parts[1] if len(parts) > 1 else parts[0]
+
+
+def aligned_copy(vmfb: bytes) -> mmap.mmap:
+    memory = mmap.mmap(-1, len(vmfb))
+    memory.write(vmfb)
+    return memory
+
+
+def open_module(vmfb: bytes | mmap.mmap) -> rt.VmModule:
+    """Mapped memory is used where it lies, weights included. This needs no device."""
+    return rt.VmModule.wrap_buffer(_INSTANCE, aligned_copy(vmfb) if isinstance(vmfb, bytes) else vmfb)
+
+
+class Program:
+    """A module that is loaded on a device. Its calls take turns."""
+
+    def __init__(self, module: rt.VmModule, device: rt.HalDevice) -> None:
+        self._module = module
+        self._context = rt.VmContext(_INSTANCE, [rt.create_hal_module(_INSTANCE, device), module])
+        self._lock = threading.Lock()
+
+    def function(self, name: str) -> Callable[[Sequence[rt.HalBufferView]], list[rt.HalBufferView]]:
+        """A callable from buffer views to buffer views, which returns when the device has finished."""
+        function = self._module.lookup_function(name)
+
+        def invoke(views: Sequence[rt.HalBufferView]) -> list[rt.HalBufferView]:
+            arguments, results = rt.VmVariantList(len(views)), rt.VmVariantList(1)
+            for view in views:
+                arguments.push_ref(view)
+            with self._lock:
+                self._context.invoke(function, arguments, results)
+            return [results.get_as_object(index, rt.HalBufferView) for index in range(len(results))]
+
+        return invoke
+
+
+@cache
+def element_type(dtype: np.dtype) -> int:
+    kind = "BFLOAT" if dtype.name == "bfloat16" else _KINDS[dtype.kind]
+    return int(getattr(rt.HalElementType, f"{kind}_{8 * dtype.itemsize}"))
+
+
+def upload(device: rt.HalDevice, array: np.ndarray) -> rt.HalBufferView:
+    """A copy of a contiguous array in the device's memory."""
+    buffer = device.allocator.allocate_buffer_copy(_MEMORY, _USAGE, device, array.reshape(-1).view(_BYTE))
+    return rt.HalBufferView(buffer, array.shape, element_type(array.dtype))
+
+
+def download(device: rt.HalDevice, view: rt.HalBufferView, dtype: np.dtype) -> np.ndarray:
+    """A copy of a buffer of any device."""
+    as_bytes = rt.HalBufferView(view.get_buffer(), [view.byte_length], element_type(_BYTE))
+    return rt.DeviceArray(device, as_bytes).to_host().view(dtype).reshape(view.shape).copy()
+
+
+def share(device: rt.HalDevice, array: np.ndarray) -> rt.HalBufferView:
+    """A contiguous array as a buffer of a CPU device: its own memory where that is aligned, or else a copy."""
+    if not array.flags.writeable or address_of(array) % ALIGNMENT:
+        return upload(device, array)
+    buffer = device.allocator.import_host_allocation(array.reshape(-1).view(_BYTE), _HOST_MEMORY, _HOST_USAGE)
+    return rt.HalBufferView(buffer, array.shape, element_type(array.dtype))
+
+
+def mapped(view: rt.HalBufferView, dtype: np.dtype) -> np.ndarray:
+    """The memory of a CPU device's buffer, which the array keeps alive."""
+    return view.map().asarray([view.byte_length], _BYTE).view(dtype).reshape(view.shape)
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.ctypes.data
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """An array that `share` does not copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + ALIGNMENT, _BYTE)
+    start = -address_of(memory) % ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
