@@ -16,7 +16,6 @@ from korch.dialects.errors import KorchError
 from korch.pipeline.frontends.arrays import check_size, given_shapes, pin
 from korch.pipeline.frontends.elements import ELEMENT_TYPES
 from korch.pipeline.frontends.lowering import (
-    MAX_MESSAGE_LENGTH,
     entry_function,
     lower_to_linalg,
     new_context,
@@ -25,6 +24,7 @@ from korch.pipeline.frontends.lowering import (
 from korch.pipeline.frontends.model import DYNAMIC, Arrays, Model, Shapes, TensorSpec
 from korch.pipeline.frontends.samples import make_samples
 
+MAX_MESSAGE_LENGTH = 300
 NAME_ATTRIBUTES = ("iree.abi.name", "ml_program.identifier", "jax.arg_info", "jax.result_info")
 INTEGER_DIVISIONS = re.compile(r"arith\.(ceil|floor)?(div|rem)[su]i")
 DTYPES = {name.replace("si", "i"): dtype for dtype, name in ELEMENT_TYPES.items()}
@@ -121,7 +121,7 @@ def _types(function: ir.OpView, side: str) -> list[ir.Type]:
 
 def _attributes(function: ir.OpView, side: str, count: int) -> list[dict[str, ir.Attribute]]:
     key = "arg_attrs" if side == "input" else "res_attrs"
-    entries = function.attributes[key] if key in function.attributes else [()] * count  # noqa: SIM401
+    entries = function.attributes[key] if key in function.attributes else [()] * count
     return [{named.name: named.attr for named in entry} for entry in entries]
 
 

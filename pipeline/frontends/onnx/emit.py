@@ -11,8 +11,9 @@ from onnx import helper, numpy_helper
 
 from korch.dialects.constants import resource_attribute
 from korch.dialects.errors import KorchError
+from korch.pipeline.compiler import CompileError
 from korch.pipeline.frontends.elements import ELEMENT_TYPES
-from korch.pipeline.frontends.lowering import LoweringError, entry_function, lower_to_linalg, update_signature
+from korch.pipeline.frontends.lowering import entry_function, lower_to_linalg, update_signature
 from korch.pipeline.frontends.onnx.graph import Step, Value
 from korch.pipeline.frontends.onnx.rules.unsigned import as_signed
 from korch.pipeline.frontends.onnx.specialize import describe, label
@@ -40,7 +41,7 @@ def to_linalg(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[
             raise KorchError(f"inputs and outputs of type {_type_name(value)} are not supported")
     try:
         return _import(steps, inputs, outputs, opset)
-    except LoweringError as error:
+    except CompileError as error:
         culprit = _first_failing(steps, opset)
         if culprit is None:
             raise
@@ -60,7 +61,7 @@ def _first_failing(steps: Sequence[Step], opset: int) -> Step | None:
         read = {value for step in steps[:count] for value in step.node.inputs if value and value.array is None}
         try:
             _import(steps[:count], list(read.difference(made)), made, opset)
-        except LoweringError:
+        except CompileError:
             return True
         return False
 
@@ -73,9 +74,6 @@ def _import(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Va
     weights = {value: array for value, array in constants.items() if _is_weight(value)}
     for step in steps:
         step.proto.name = label(step.origin)
-        if step.node.op_type == "Cast":
-            del step.proto.attribute[:]
-            step.proto.attribute.append(helper.make_attribute("to", _signed_code(step.node.get("to"))))
     graph = helper.make_graph(
         [step.proto for step in steps],
         "main",
@@ -90,7 +88,7 @@ def _import(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Va
     try:
         onnx_importer.NodeImporter.define_function(model.main_graph, module.operation, cache).import_all()
     except onnx_importer.OnnxImportError as error:
-        raise LoweringError(str(error).splitlines()[0]) from error
+        raise CompileError(str(error).splitlines()[0]) from error
     module = lower_to_linalg(module)
     _attach_weights(module, weights)
     return module
@@ -101,15 +99,12 @@ def _is_weight(value: Value) -> bool:
     return value.size > MAX_INLINE_ELEMENTS and value.dtype not in (np.int64, np.bool_)
 
 
-def _signed_code(code: int) -> int:
-    return helper.np_dtype_to_tensor_dtype(as_signed(helper.tensor_dtype_to_np_dtype(code)))
-
-
 class _SignedAndDense(onnx_importer.ContextCache):
     """Gives every integer a signed type, and makes constants dense attributes, which IREE can read and fold."""
 
     def tensor_element_type(self, elem_type: int) -> ir.Type:
-        return super().tensor_element_type(_signed_code(elem_type))
+        signed = as_signed(helper.tensor_dtype_to_np_dtype(elem_type))
+        return super().tensor_element_type(helper.np_dtype_to_tensor_dtype(signed))
 
     def tensor_proto_to_attr(self, tp: onnx.TensorProto) -> ir.Attribute:
         array = numpy_helper.to_array(tp)

@@ -11,7 +11,7 @@ from korch.pipeline.frontends.onnx import read
 from korch.pipeline.frontends.onnx.emit import live_steps, to_linalg
 from korch.pipeline.frontends.onnx.graph import Value
 from korch.pipeline.frontends.onnx.ranges import valid_ranges
-from korch.pipeline.frontends.onnx.reference import OnnxRunner
+from korch.pipeline.frontends.onnx.reference import OnnxRunner, departs_from_specification
 from korch.pipeline.frontends.onnx.specialize import Specializer
 from korch.pipeline.frontends.samples import make_samples
 
@@ -40,4 +40,6 @@ def load_onnx(source: Path | onnx.ModelProto, shapes: Shapes, arrays: Arrays) ->
     samples = make_samples(specs, arrays, {name: ranges[value] for name, value in inputs.items() if value in ranges})
     runner = OnnxRunner(source, list(inputs))
     peers = {"onnxruntime": functools.partial(runner.peer, samples)}
+    if departs_from_specification(skeleton.graph.node, samples):
+        return Model(module, specs, tuple(outputs), samples, runner.answer_by_specification, "onnx.reference", peers)
     return Model(module, specs, tuple(outputs), samples, runner.answer, "onnxruntime", peers)

@@ -7,7 +7,7 @@ from korch.pipeline.frontends.onnx.graph import Node, Step, Value
 from korch.pipeline.frontends.samples import Range
 
 # Their results hold the values of their operands.
-CARRIERS = frozenset({"Cast", "Clip", "Concat", "Expand", "Gather", "Max", "Min", "Reshape", "Slice", "Transpose"})
+CARRIERS = frozenset({"CastLike", "Concat", "Expand", "Gather", "Max", "Min", "Reshape", "Slice", "Transpose"})
 POSITIVE: Range = (1, 8)
 
 

@@ -1,6 +1,7 @@
 """Runs the user's own ONNX model, for checks and for benchmarks."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,25 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from korch.dialects.errors import KorchError
+from korch.pipeline.frontends.arrays import is_float
 from korch.pipeline.frontends.onnx.graph import brief
+
+# Ops that add up many terms, which the reference evaluator would do in the operands' own type.
+ACCUMULATING = re.compile("Reduce.*|.*Pool|.*Softmax|.*Normalization|Conv|ConvTranspose|Cum.*|Einsum|Gemm|MatMul")
+
+
+def departs_from_specification(nodes: Sequence[onnx.NodeProto], samples: Sequence[np.ndarray]) -> bool:
+    """Whether onnxruntime is known to give a wrong answer for one of `nodes`."""
+    has_nan = any(is_float(array.dtype) and np.isnan(array).any() for array in samples)
+    for node in nodes:
+        dilated = any(item.name == "dilations" and max(item.ints, default=1) > 1 for item in node.attribute)
+        if node.op_type == "AveragePool" and dilated:
+            return True
+        if node.op_type == "Attention" and len(node.output) == 4:  # Its masked scores are finite.
+            return True
+        if node.op_type in ("ArgMax", "ArgMin", "Hardmax", "ReduceMax", "ReduceMin") and has_nan:
+            return True
+    return False
 
 
 @dataclass(frozen=True)
@@ -33,8 +52,12 @@ class OnnxRunner:
     def answer_by_specification(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:
             model = onnx.load(self.source, format="protobuf") if isinstance(self.source, Path) else self.source
+            evaluator = ReferenceEvaluator(model)
+            for op in evaluator.rt_nodes_:
+                if ACCUMULATING.fullmatch(op.op_type):
+                    op.run = functools.partial(_run_widened, op.run)
             with np.errstate(all="ignore"):
-                results = ReferenceEvaluator(model).run(None, dict(zip(self.input_names, arrays)))
+                results = evaluator.run(None, dict(zip(self.input_names, arrays)))
         except Exception as error:  # Whatever NumPy raises inside an op.
             raise KorchError(f"onnx.reference cannot run the model: {brief(error)}") from error
         return [np.asarray(result) for result in results]
@@ -59,3 +82,11 @@ class OnnxRunner:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         model = str(self.source) if isinstance(self.source, Path) else self.source.SerializeToString()
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def _run_widened(run: Callable[..., tuple], *operands: np.ndarray | None, **options: Any) -> tuple:
+    def is_narrow(x: np.ndarray | None) -> bool:
+        return x is not None and is_float(x.dtype) and x.itemsize < 4
+
+    first, *rest = run(*(np.asarray(x, np.float32) if is_narrow(x) else x for x in operands), **options)
+    return (first.astype(np.asarray(operands[0]).dtype) if is_narrow(operands[0]) else first, *rest)

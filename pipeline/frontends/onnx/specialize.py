@@ -11,6 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 from korch.dialects.errors import KorchError
 from korch.pipeline.frontends.arrays import check_size
+from korch.pipeline.frontends.elements import ELEMENT_TYPES
 from korch.pipeline.frontends.onnx.graph import MAX_NODES, RULES, Builder, Node, Step, Value, brief
 from korch.pipeline.frontends.onnx.rules.unsigned import remove_unsigned  # The package also fills RULES.
 
@@ -20,7 +21,7 @@ MAX_FOLDED_ELEMENTS = 1 << 16
 MAX_SHAPE_ELEMENTS = 1024
 
 # ONNX defines these as functions too, but IREE's own forms are simpler or more accurate.
-KEPT_WHOLE = frozenset({"Clip", "Gelu", "HardSigmoid", "LeakyRelu", "Relu", "Softmax"})
+KEPT_WHOLE = frozenset({"Gelu", "Relu", "Softmax"})
 
 NODE_FAULTS = (
     NotImplementedError,
@@ -124,7 +125,9 @@ class Specializer(Builder):
         if outputs and all(value.size == 0 for value in outputs):
             return [self.constant(np.empty(value.shape, value.dtype)) for value in outputs]
         known = all(value.array is not None for value in inputs)
-        if known and all(value.size <= MAX_FOLDED_ELEMENTS for value in (*inputs, *outputs)):
+        small = all(value.size <= MAX_FOLDED_ELEMENTS for value in (*inputs, *outputs))
+        # Weights in 4-bit and 8-bit float types get no further than here.
+        if known and (small or any(value.dtype not in ELEMENT_TYPES for value in inputs)):
             return self._fold(proto, inputs)
         if not outputs:
             raise NotImplementedError(f"the shape of {node.op_type}'s result depends on run-time values")

@@ -17,13 +17,15 @@ def random(build: Builder, node: Node) -> None:
 
 
 @rule("Cast")
-def cast(build: Builder, node: Node) -> Value | None:
+def cast(build: Builder, node: Node) -> Value:
     x, dtype = node.inputs[0], helper.tensor_dtype_to_np_dtype(node.get("to"))
     if dtype == x.dtype:
         return x
     if dtype == np.bool_:
         return build.Not(build.Equal(x, 0))
-    return None
+    # IREE's CastLike takes every type, and its Cast does not.
+    options = {name: value for name, value in node.attributes.items() if name != "to"}
+    return build.emit(Node("CastLike", [x, build.constant(np.zeros((), dtype))], options))[0]
 
 
 @rule("CastLike")
@@ -120,8 +122,9 @@ def _integer_power(build: Builder, x: Value, exponent: Value) -> Value:
 @rule("Mod")
 def mod(build: Builder, node: Node) -> Value | None:
     x, y = node.inputs
-    if is_float(x.dtype):
-        remainder = build.emit(Node("Mod", [x, y], {"fmod": 1}))[0]
+    if is_float(x.dtype):  # IREE's form for fmod=1 goes through a rounded quotient. This one is exact.
+        size = build.emit(Node("Mod", [build.Abs(x), build.Abs(y)], {"fmod": 0}))[0]
+        remainder = build.Where(build.Less(x, 0), build.Neg(size), size)
     else:
         remainder = build.Sub(x, build.Mul(build.Div(x, y), y))
     if node.get("fmod") or x.dtype.kind == "u":
@@ -168,3 +171,40 @@ def bit_cast(build: Builder, node: Node) -> Value:
     if x.dtype != dtype and (is_float(x.dtype) or is_float(dtype)):
         raise NotImplementedError("only integers can be reinterpreted")
     return build.cast(x, dtype)
+
+
+@rule("Max", "Min")
+def extreme(build: Builder, node: Node) -> Value:
+    """IREE's form keeps a NaN only from its second operand."""
+
+    def pair(a: Value, b: Value) -> Value:
+        a, b = (b, a) if b.array is not None else (a, b)
+        y = build.emit(Node(node.op_type, [a, b]))[0]
+        may_be_nan = is_float(a.dtype) and (a.array is None or np.isnan(a.array).any())
+        return build.Where(build.IsNaN(a), a, y) if may_be_nan else y
+
+    return functools.reduce(pair, node.inputs)
+
+
+@rule("HardSigmoid")
+def hard_sigmoid(build: Builder, node: Node) -> Value:
+    return build.Clip(build.Add(build.Mul(node.inputs[0], node.get("alpha", 0.2)), node.get("beta", 0.5)), 0, 1)
+
+
+@rule("Clip")
+def clip(build: Builder, node: Node) -> Value:
+    y = build.Max(node.inputs[0], node.input(1)) if node.input(1) else node.inputs[0]
+    return build.Min(y, node.input(2)) if node.input(2) else y
+
+
+@rule("LeakyRelu")
+def leaky_relu(build: Builder, node: Node) -> Value:
+    x = node.inputs[0]
+    return build.Where(build.Less(x, 0), build.Mul(x, node.get("alpha", 0.01)), x)
+
+
+@rule("Sign")
+def sign(build: Builder, node: Node) -> Value:
+    x = node.inputs[0]
+    y = build.Where(build.Greater(x, 0), 1, x)  # Zero and NaN stay as they are.
+    return y if x.dtype.kind == "u" else build.Where(build.Less(x, 0), -1, y)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from korch.pipeline.frontends.arrays import is_float
 from korch.pipeline.frontends.onnx.graph import Builder, Node, Value, along, rule
 from korch.pipeline.frontends.onnx.rules.resize import cubic_pieces
 
@@ -85,21 +86,28 @@ def _scatter(build: Builder, node: Node, rows: Value, index: Value) -> Value:
     x, reduction = node.inputs[0], node.get("reduction", "none")
     if not node.inputs[2].size:
         return x
-    index = build.reshape(index, [-1])
     rows = build.reshape(rows, [rows.shape[0], -1])
     updates = build.reshape(node.inputs[2], [index.size, rows.shape[1]])
+    return build.reshape(_scatter_rows(build, rows, build.reshape(index, [-1, 1]), updates, reduction), x.shape)
+
+
+def _scatter_rows(build: Builder, rows: Value, index: Value, updates: Value, reduction: str) -> Value:
     if index.array is not None and reduction == "none":  # A Gather, which fuses with its neighbours.
         source = np.full(rows.shape[0], -1)
-        source[index.array] = np.arange(index.size)
-        return build.reshape(build.Where(source[:, None] >= 0, build.Gather(updates, source.clip(0)), rows), x.shape)
+        source[index.array[:, 0]] = np.arange(index.size)
+        return build.Where(source[:, None] >= 0, build.Gather(updates, source.clip(0)), rows)
     if reduction in ("max", "min"):  # IREE has no such scatter, so every row looks at every update.
-        hits = build.Equal(np.arange(rows.shape[0]).reshape(-1, 1, 1), build.reshape(index, [-1, 1]))
+        hits = build.Equal(np.arange(rows.shape[0]).reshape(-1, 1, 1), index)
         own = build.Unsqueeze(rows, [1])
         extreme = build.ReduceMax if reduction == "max" else build.ReduceMin
-        return build.reshape(extreme(build.Concat(own, build.Where(hits, updates, own), axis=1), [1]), x.shape)
-    everywhere = build.Expand(build.reshape(index, [-1, 1]), updates.shape)
-    scattered = build.emit(Node("ScatterElements", [rows, everywhere, updates], {"reduction": reduction}))[0]
-    return build.reshape(scattered, x.shape)
+        return extreme(build.Concat(own, build.Where(hits, updates, own), axis=1), [1], keepdims=0)
+    if reduction == "mean":
+        total = _scatter_rows(build, rows, index, updates, "add")
+        old_ones, new_ones = (build.Expand(build.constant(1, rows.dtype), like.shape) for like in (rows, updates))
+        count = _scatter_rows(build, old_ones, index, new_ones, "add")
+        return build.Div(total if is_float(rows.dtype) else build.Sub(total, build.Mod(total, count)), count)
+    everywhere = build.Expand(index, updates.shape)
+    return build.emit(Node("ScatterElements", [rows, everywhere, updates], {"reduction": reduction}))[0]
 
 
 @rule("TensorScatter")
@@ -142,9 +150,9 @@ def max_unpool(build: Builder, node: Node) -> Value:
     kernel, strides = np.array(node.get("kernel_shape")), np.array(node.get("strides", [1] * rank))
     padding = np.reshape(node.get("pads", [0] * 2 * rank), (2, -1)).sum(axis=0)
     shape = [*x.shape[:2], *((np.array(x.shape[2:]) - 1) * strides + kernel - padding).tolist()]
+    shape = node.constant(2, np.array(shape)).tolist()
     zeros = build.Expand(build.constant(0, x.dtype), [math.prod(shape)])
-    y = build.reshape(build.ScatterElements(zeros, build.reshape(indices, [-1]), build.reshape(x, [-1])), shape)
-    return build.Pad(y, [0] * x.rank + (node.constant(2, np.array(shape)) - shape).tolist())
+    return build.reshape(build.ScatterElements(zeros, build.reshape(indices, [-1]), build.reshape(x, [-1])), shape)
 
 
 @rule("GridSample")

@@ -15,6 +15,10 @@ Term = tuple[Value, str]
 @rule("MatMul")
 def matmul(build: Builder, node: Node) -> Value | None:
     a, b = node.inputs
+    if a.rank == 1:
+        return build.Squeeze(build.MatMul(build.Unsqueeze(a, [0]), b), [-2 if b.rank > 1 else -1])
+    if b.rank == 1:
+        return build.Squeeze(build.MatMul(a, build.Unsqueeze(b, [1])), [-1])
     if a.size and b.size:
         return None
     shape = np.matmul(np.broadcast_to(False, a.shape), np.broadcast_to(False, b.shape)).shape

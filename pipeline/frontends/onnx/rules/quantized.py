@@ -4,6 +4,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from korch.pipeline.frontends.onnx.graph import Builder, Node, Value, rule
+from korch.pipeline.frontends.onnx.rules.windows import conv_as_matmul
 
 
 def _spread(build: Builder, parameter: Value, like: Value, axis: int, block_size: int = 0) -> Value:
@@ -55,6 +56,12 @@ def _centered(build: Builder, x: Value, zero: Value | None, axis: int) -> Value:
 def integer_matmul(build: Builder, node: Node) -> Value:
     a, b = node.inputs[:2]
     return build.MatMul(_centered(build, a, node.input(2), -2), _centered(build, b, node.input(3), -1))
+
+
+@rule("ConvInteger")
+def integer_conv(build: Builder, node: Node) -> Value:
+    x, weights = _centered(build, node.inputs[0], node.input(2), 1), _centered(build, node.inputs[1], node.input(3), 0)
+    return conv_as_matmul(build, node, x, weights)
 
 
 @rule("QLinearMatMul")

@@ -109,8 +109,10 @@ def scan(build: Builder, node: Node) -> Value:
         return build.Add(build.Max(a, b), log1p(build, build.Exp(build.Neg(gap))))
 
     def shifted(value: Value, distance: int) -> Value:
-        pads = [-distance, distance] if node.get("reverse") else [distance, -distance]
-        return build.Pad(value, pads, neutral, [axis])
+        sources = np.arange(x.shape[axis]) + (distance if node.get("reverse") else -distance)
+        inside = sources.clip(0, x.shape[axis] - 1)
+        moved = build.Gather(value, inside, axis=axis)
+        return build.Where(along(sources == inside, axis % x.rank, x.rank), moved, neutral)
 
     monoids: dict[str, tuple[Callable[..., Value], float]] = {
         "CumSum": (build.Add, 0),
@@ -118,7 +120,7 @@ def scan(build: Builder, node: Node) -> Value:
         "LogCumSumExp": (log_add_exp, -np.inf),
     }
     combine, neutral = monoids[node.op_type]
-    x, axis = node.inputs[0], node.constant(1).item()
+    x, axis = node.inputs[0], node.constant(1).item() if node.input(1) else node.get("axis", 0)
     y = build.widen(x) if is_float(x.dtype) else x
     if node.get("exclusive") and x.size:
         y = shifted(y, 1)
@@ -180,7 +182,7 @@ def group_norm(build: Builder, node: Node) -> Value:
 def mean_variance_norm(build: Builder, node: Node) -> Value:
     x = node.inputs[0]
     centered, _, variance = _moments(build, x, node.get("axes", [0, 2, 3]))
-    return build.cast(build.Div(centered, build.Add(build.Sqrt(variance), 1e-9)), x.dtype)
+    return build.cast(build.Div(centered, build.Add(build.Sqrt(variance), node.get("epsilon", 1e-9))), x.dtype)
 
 
 @rule("BatchNormalization")

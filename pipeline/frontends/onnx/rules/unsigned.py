@@ -4,7 +4,6 @@ An unsigned tensor reaches IREE as the signed tensor with the same bits.
 """
 
 import numpy as np
-from onnx import helper
 
 from korch.pipeline.frontends.onnx.graph import Builder, Node, Value
 
@@ -15,7 +14,7 @@ SIGN_BLIND = frozenset(
     | {"Concat", "Expand", "Gather", "Pad", "Reshape", "ScatterElements", "Slice", "Transpose"}
 )
 # These depend only on the order of their operands.
-ORDERING = frozenset({"Clip", "Greater", "Less", "Max", "Min", "ReduceMax", "ReduceMin", "TopK"})
+ORDERING = frozenset({"Greater", "Less", "Max", "Min", "ReduceMax", "ReduceMin", "TopK"})
 TOP_BIT = np.iinfo(np.int64).min
 
 
@@ -26,7 +25,7 @@ def as_signed(dtype: np.dtype) -> np.dtype:
 def remove_unsigned(build: Builder, node: Node, result: Value) -> list[Value] | None:
     """`node` in ops that do not look at signs, or None if it is one already."""
     x = next((value for value in node.inputs if value and value.dtype.kind == "u"), None)
-    if node.op_type == "Cast":
+    if node.op_type == "CastLike":
         y = _cast(build, node.inputs[0], result.dtype)
         return [y] if y else None
     if x is None or node.op_type in SIGN_BLIND:
@@ -61,8 +60,7 @@ def _cast(build: Builder, x: Value, dtype: np.dtype) -> Value | None:
     if dtype == np.uint64:
         x = build.widen(x)
         x = build.Where(build.Less(x, 2.0**63), x, build.Sub(x, 2.0**64))
-    signed = build.cast(x, np.int32 if dtype.itemsize < 4 else np.int64)
-    return build.Cast(signed, to=helper.np_dtype_to_tensor_dtype(dtype))
+    return build.cast(build.cast(x, np.int32 if dtype.itemsize < 4 else np.int64), dtype)
 
 
 def _halve(build: Builder, x: Value) -> Value:
@@ -75,8 +73,6 @@ def _full_width(build: Builder, node: Node) -> Value:
     match node.op_type:
         case "Abs":
             return x
-        case "Sign":
-            return build.Min(x, 1)
         case "BitShift" if node.get("direction") == "LEFT":
             return build.cast(
                 build.BitShift(build.cast(x, np.int64), build.cast(y, np.int64), direction="LEFT"), x.dtype

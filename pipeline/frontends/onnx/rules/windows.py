@@ -209,3 +209,13 @@ def columns_to_image(build: Builder, node: Node) -> Value:
     ends = [w.size + w.before - size for w, size in zip(windows, y.shape[2:])]
     y = build.Pad(y, [0, 0, *(-w.before for w in windows), 0, 0, *ends])
     return build.reshape(y, [x.shape[0], -1, *image])
+
+
+def conv_as_matmul(build: Builder, node: Node, x: Value, weights: Value) -> Value:
+    """For integers, which ONNX's Conv does not take."""
+    windows, groups = _windows(node, weights.shape[2:]), node.get("group", 1)
+    counts = [w.count for w in windows]
+    columns = build.stack(_taps(build, _pad(build, x, windows, 0), windows), 2)
+    columns = build.reshape(columns, [x.shape[0], groups, -1, math.prod(counts)])
+    rows = build.reshape(weights, [groups, -1, columns.shape[2]])
+    return build.reshape(build.MatMul(rows, columns), [x.shape[0], -1, *counts])
