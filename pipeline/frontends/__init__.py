@@ -2,20 +2,23 @@
 
 import sys
 from pathlib import Path
-
-from iree.compiler import ir
+from typing import Any
 
 from korch.dialects.errors import KorchError
 from korch.pipeline.frontends.arrays import conform, parse_shape, read_arrays
 from korch.pipeline.frontends.files import check_readable
-from korch.pipeline.frontends.mlir import load_jax, load_mlir, parse_file
 from korch.pipeline.frontends.model import Arrays, Model, Shapes, TensorSpec
 
 __all__ = ["Model", "TensorSpec", "conform", "load_model", "parse_shape", "read_arrays"]
 
 
-def load_model(source: object, shapes: Shapes | None = None, inputs: Arrays | None = None) -> Model:
+def load_model(source: Any, shapes: Shapes | None = None, inputs: Arrays | None = None) -> Model:
     """Import a model from a file or from memory. `shapes` and `inputs` go by input name, and both pin sizes."""
+    # `korch.load` imports this package too, and must not load the compiler.
+    from iree.compiler import ir
+
+    from korch.pipeline.frontends.mlir import load_jax, load_mlir, parse_file
+
     shapes, inputs = shapes or {}, inputs or {}
     if isinstance(source, str | Path):
         source = Path(source)
@@ -31,8 +34,16 @@ def load_model(source: object, shapes: Shapes | None = None, inputs: Arrays | No
         return load_mlir(source, shapes, inputs)
     if _is_instance(source, "jax.export", "Exported"):
         return load_jax(source, shapes, inputs)
+    if _has_suffix(source, ".pt2") or is_pytorch(source):
+        from korch.pipeline.frontends.pytorch.load import load_pytorch
+
+        return load_pytorch(source, shapes, inputs)
     what = source if isinstance(source, Path) else f"a {type(source).__name__}"
-    raise KorchError(f"cannot import {what}: a model is an .onnx, .mlir or .mlirbc file")
+    raise KorchError(f"cannot import {what}: a model is an .onnx, .pt2, .mlir or .mlirbc file")
+
+
+def is_pytorch(source: object) -> bool:
+    return _is_instance(source, "torch.nn", "Module") or _is_instance(source, "torch.export", "ExportedProgram")
 
 
 def _has_suffix(source: object, *suffixes: str) -> bool:

@@ -31,7 +31,7 @@ DTYPES = {name.replace("si", "i"): dtype for dtype, name in ELEMENT_TYPES.items(
 PROPAGATE_SHAPES = "builtin.module(canonicalize,resolve-shaped-type-result-dims,canonicalize,cse)"
 
 
-def parse_file(path: Path) -> ir.Module:
+def _parse_file(path: Path) -> ir.Module:
     with path.open("rb") as file:
         has_mark = file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
     with tempfile.TemporaryDirectory() as folder:
@@ -65,7 +65,8 @@ def load_jax(exported: Any, shapes: Shapes, arrays: Arrays) -> Model:
     return dataclasses.replace(model, reference=answer, reference_name="jax")
 
 
-def load_mlir(source: ir.Module, shapes: Shapes, arrays: Arrays) -> Model:
+def load_mlir(source: Path | ir.Module, shapes: Shapes, arrays: Arrays) -> Model:
+    source = _parse_file(source) if isinstance(source, Path) else source
     if not len(source.body.operations):
         raise KorchError("the module has no public function")
     module = lower_to_linalg(source)
