@@ -14,11 +14,6 @@ __all__ = ["Model", "TensorSpec", "conform", "load_model", "parse_shape", "read_
 
 def load_model(source: Any, shapes: Shapes | None = None, inputs: Arrays | None = None) -> Model:
     """Import a model from a file or from memory. `shapes` and `inputs` go by input name, and both pin sizes."""
-    # `korch.load` imports this package too, and must not load the compiler.
-    from iree.compiler import ir
-
-    from korch.pipeline.frontends.mlir import load_jax, load_mlir, parse_file
-
     shapes, inputs = shapes or {}, inputs or {}
     if isinstance(source, str | Path):
         source = Path(source)
@@ -28,11 +23,13 @@ def load_model(source: Any, shapes: Shapes | None = None, inputs: Arrays | None 
         from korch.pipeline.frontends.onnx.load import load_onnx
 
         return load_onnx(source, shapes, inputs)
-    if isinstance(source, Path) and _has_suffix(source, ".mlir", ".mlirbc"):
-        return load_mlir(parse_file(source), shapes, inputs)
-    if isinstance(source, ir.Module):
+    if _has_suffix(source, ".mlir", ".mlirbc") or _is_instance(source, "iree.compiler.ir", "Module"):
+        from korch.pipeline.frontends.mlir import load_mlir
+
         return load_mlir(source, shapes, inputs)
     if _is_instance(source, "jax.export", "Exported"):
+        from korch.pipeline.frontends.mlir import load_jax
+
         return load_jax(source, shapes, inputs)
     if _has_suffix(source, ".pt2") or is_pytorch(source):
         from korch.pipeline.frontends.pytorch.load import load_pytorch

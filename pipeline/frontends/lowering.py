@@ -16,10 +16,6 @@ FLAGS = (
 )
 
 
-class LoweringError(CompileError):
-    """IREE's importer refused the module, or crashed on it."""
-
-
 def new_context() -> ir.Context:
     context = ir.Context()
     context.allow_unregistered_dialects = True
@@ -32,7 +28,7 @@ def lower_to_linalg(module: ir.Module) -> ir.Module:
         lowered = iree_compile(bytecode(module.operation), FLAGS)
     except CompileError as error:
         reason = str(error).replace("<unknown>:0: ", "").replace("error: ", "", 1)
-        raise LoweringError(reason.partition(": %")[0]) from error  # What follows is the op's whole text.
+        raise CompileError(reason.partition(": %")[0]) from error  # What follows is the op's whole text.
     return ir.Module.parse(lowered, new_context())
 
 

@@ -11,8 +11,9 @@ from onnx import helper, numpy_helper
 
 from korch.dialects.constants import resource_attribute
 from korch.dialects.errors import KorchError
+from korch.pipeline.compiler import CompileError
 from korch.pipeline.frontends.elements import ELEMENT_TYPES
-from korch.pipeline.frontends.lowering import LoweringError, entry_function, lower_to_linalg, update_signature
+from korch.pipeline.frontends.lowering import entry_function, lower_to_linalg, update_signature
 from korch.pipeline.frontends.onnx.graph import Step, Value
 from korch.pipeline.frontends.onnx.rules.unsigned import as_signed
 from korch.pipeline.frontends.onnx.specialize import describe, label
@@ -40,7 +41,7 @@ def to_linalg(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[
             raise KorchError(f"inputs and outputs of type {_type_name(value)} are not supported")
     try:
         return _import(steps, inputs, outputs, opset)
-    except LoweringError as error:
+    except CompileError as error:
         culprit = _first_failing(steps, opset)
         if culprit is None:
             raise
@@ -60,7 +61,7 @@ def _first_failing(steps: Sequence[Step], opset: int) -> Step | None:
         read = {value for step in steps[:count] for value in step.node.inputs if value and value.array is None}
         try:
             _import(steps[:count], list(read.difference(made)), made, opset)
-        except LoweringError:
+        except CompileError:
             return True
         return False
 
@@ -87,7 +88,7 @@ def _import(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Va
     try:
         onnx_importer.NodeImporter.define_function(model.main_graph, module.operation, cache).import_all()
     except onnx_importer.OnnxImportError as error:
-        raise LoweringError(str(error).splitlines()[0]) from error
+        raise CompileError(str(error).splitlines()[0]) from error
     module = lower_to_linalg(module)
     _attach_weights(module, weights)
     return module
