@@ -28,13 +28,21 @@ def constant_attribute(value: ir.Value) -> ir.Attribute | None:
     if "is_mutable" in attributes or "initial_value" not in attributes:
         return None
     initial = attributes["initial_value"]
-    return initial if isinstance(initial, ir.DenseElementsAttr | ir.DenseResourceElementsAttr) else None
+    return initial if isinstance(initial, ir.DenseElementsAttr) or _is_resource(initial) else None
+
+
+def _is_resource(attribute: ir.Attribute) -> bool:
+    try:
+        ir.DenseResourceElementsAttr(attribute)  # The bindings do not give it this class by themselves.
+    except ValueError:
+        return False
+    return True
 
 
 def read_array(attribute: ir.Attribute) -> np.ndarray:
     shaped = ir.RankedTensorType(attribute.type)
     dtype = NUMPY_TYPES[str(shaped.element_type)]
-    if isinstance(attribute, ir.DenseResourceElementsAttr):
+    if _is_resource(attribute):
         known = _RESOURCES.get(attribute)
         return (_resource_bytes(attribute) if known is None else known).view(dtype).reshape(shaped.shape)
     if attribute.is_splat:

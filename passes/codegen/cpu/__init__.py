@@ -1,0 +1,77 @@
+"""Kernels for CPUs, written in the `vector` dialect."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from korch.dialects.errors import Unsupported
+from korch.dialects.expr import points
+from korch.dialects.kernel import Kernel
+from korch.passes.codegen.cpu.executable import Partition, executable_text
+from korch.passes.codegen.cpu.schedule import Schedule, schedule
+from korch.passes.codegen.cpu.tiles import blocking, contraction_tiles, default_tile, fits_registers
+from korch.passes.codegen.generator import Config, Generator
+from korch.passes.codegen.workload import workload
+
+_CYCLES_PER_US = 2800
+_LAUNCH_US = 4.0
+# For one core, in bytes per microsecond.
+_MEMORY_SPEED, _CACHE_SPEED = 12e3, 25e3
+_SECOND_LEVEL_BYTES = 384 * 1024
+
+
+@dataclass(frozen=True)
+class VectorGenerator(Generator):
+    name: ClassVar[str] = "vector"
+
+    @property
+    def _width(self) -> int:
+        return self.target.vector_bytes // 4
+
+    def _tiles(self, plan: Schedule) -> list[tuple[int, int]]:
+        lead = plan.lead
+        if lead.stage.contraction and not lead.reduces_lanes:
+            return contraction_tiles(points(lead.down), points(lead.across), self._width, self.target.registers)
+        return [default_tile(lead, self._width)]
+
+    def seeds(self, kernel: Kernel) -> list[Config]:
+        plan = schedule(kernel, self._width)
+        configs = [blocking(plan, tile, self.target) for tile in self._tiles(plan)[:3]]
+        valid = [config for config in configs if self.is_valid(kernel, config)]
+        if not valid:
+            raise Unsupported("one tile of its intermediate results does not fit on the stack")
+        return valid
+
+    def estimate_us(self, kernel: Kernel) -> float:
+        plan, work = schedule(kernel, self._width), workload(kernel)
+        partition = Partition(plan, self.seeds(kernel)[0], self._width)
+        workgroups = math.prod(partition.grid)
+        threads = workgroups / math.ceil(workgroups / self.target.processors)
+        compute_us = sum(nest.cycles for nest in plan.nests) / _CYCLES_PER_US
+        memory_us = work.weight_bytes / _MEMORY_SPEED + work.activation_bytes / _CACHE_SPEED
+        if len(plan.nests) > 1 and work.weight_bytes > _SECOND_LEVEL_BYTES:  # Each block of rows reads them again.
+            memory_us += work.weight_bytes * (partition.row_blocks - 1) / _CACHE_SPEED
+        return _LAUNCH_US + (max(compute_us, memory_us) + 0.6 * min(compute_us, memory_us)) / threads
+
+    def space(self, kernel: Kernel) -> Mapping[str, Sequence[int]]:
+        plan = schedule(kernel, self._width)
+        counts = sorted({1, *(self.target.processors * 2**power for power in range(8))})
+        space: dict[str, Sequence[int]] = {"row_blocks": counts}
+        if len(plan.nests) == 1:
+            space["column_blocks"] = counts
+        if plan.lead.stage.contraction:
+            return {"columns_first": [0, 1], **space, "unroll": [2, 4, 8]}
+        return {"rows": [1, 2, 4, 8], "vectors": [1, 2, 4, 8], **space}
+
+    def is_valid(self, kernel: Kernel, config: Config) -> bool:
+        plan = schedule(kernel, self._width)
+        try:
+            partition = Partition(plan, config, self._width)
+            grid = partition.grid
+        except Unsupported:
+            return False
+        return grid[0] > 0 and fits_registers(config["rows"], config["vectors"], self.target.registers)
+
+    def executable(self, kernel: Kernel, config: Config, symbol: str) -> str:
+        return executable_text(kernel, Partition(schedule(kernel, self._width), config, self._width), symbol)

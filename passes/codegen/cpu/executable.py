@@ -1,0 +1,119 @@
+"""A kernel as a `stream.executable`: its buffers, its workgroups, and its nests in order."""
+
+import math
+from dataclasses import dataclass
+
+from korch.dialects.errors import Unsupported
+from korch.dialects.expr import Expr, as_index, flatten, points, unflatten
+from korch.dialects.kernel import Kernel
+from korch.passes.codegen.cpu.access import flat_tensor, spread
+from korch.passes.codegen.cpu.emitter import Buffer, Emitter, memory_type
+from korch.passes.codegen.cpu.nests import NestPrinter, Share, Tiling, share_of
+from korch.passes.codegen.cpu.schedule import SCRATCH_BYTES, Nest, Schedule
+from korch.passes.codegen.cpu.tiles import default_tile
+from korch.passes.codegen.generator import Config
+
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Partition:
+    """How a configuration tiles each nest, and cuts the work into workgroups."""
+
+    plan: Schedule
+    config: Config
+    width: int
+
+    def tile(self, nest: Nest) -> tuple[int, int]:
+        lead = self.plan.lead
+        if nest is lead or nest.stage.contraction:
+            return self.config["rows"], self.config["vectors"]
+        rows, vectors = default_tile(nest, self.width)
+        return math.gcd(rows, self.config["rows"]) if lead.stage.contraction else rows, vectors
+
+    @property
+    def unit(self) -> int:
+        """The rows that are shared out are cut at multiples of this."""
+        if len(self.plan.nests) == 1:
+            return self.config["rows"]
+        sides = [
+            self.tile(nest)[1] * self.width if shared == nest.across else self.tile(nest)[0]
+            for nest, shared in zip(self.plan.nests, self.plan.shared)
+        ]
+        return math.lcm(*sides)
+
+    @property
+    def row_blocks(self) -> int:
+        """What the configuration asks for, or as many as it takes for a block's scratch to fit."""
+        plan = self.plan
+        extent = points(plan.shared[0] if len(plan.nests) > 1 else plan.lead.down)
+        units, wanted = math.ceil(extent / self.unit), self.config["row_blocks"]
+        if extent * plan.scratch_row_bytes > SCRATCH_BYTES:
+            fitting = SCRATCH_BYTES // (self.unit * plan.scratch_row_bytes)
+            if not fitting:
+                raise Unsupported("one tile of its intermediate results does not fit on the stack")
+            wanted = max(wanted, math.ceil(units / fitting))
+        return min(wanted, units)
+
+    @property
+    def column_blocks(self) -> int:
+        tiles = math.ceil(points(self.plan.lead.across) / (self.config["vectors"] * self.width))
+        return min(self.config["column_blocks"], tiles) if len(self.plan.nests) == 1 else 1
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        return points(self.plan.lead.fixed), self.row_blocks, self.column_blocks
+
+
+def executable_text(kernel: Kernel, partition: Partition, symbol: str) -> str:
+    plan, grid = partition.plan, partition.grid
+    out = Emitter(partition.width)
+    tensors = (*kernel.inputs, *kernel.outputs)
+    for number, tensor in enumerate(tensors):
+        kind = f"memref<{tensor.size}x{memory_type(tensor.dtype)}>"
+        name = out.emit(f"stream.binding.subspan %b{number}[{out.value(as_index(0))}] : !stream.binding -> {kind}")
+        out.buffers[flat_tensor(tensor)] = Buffer(name, kind, tensor.size)
+    workgroup = out.bind(out.emit("stream.dispatch.workgroup.id[0] : index"), math.prod(grid))
+    fixed, row_block, column_block = unflatten(workgroup, grid)
+
+    is_staged = len(plan.nests) > 1
+    rows = share_of(row_block, grid[1], plan.shared[0] if is_staged else plan.lead.down, partition.unit)
+    columns = share_of(column_block, grid[2], plan.lead.across, partition.config["vectors"] * partition.width)
+    orders = {}
+    for stage in kernel.stages:
+        if stage.result in plan.scratch:
+            first = [stage.axes.index(row) for row in stage.rows]
+            orders[stage.result] = first + [axis for axis in range(len(stage.axes)) if axis not in first]
+    _allocate_scratch(out, plan, fixed, rows)
+
+    for nest, shared in zip(plan.nests, plan.shared):
+        down, across = (None, rows) if shared and shared == nest.across else (rows, columns)
+        columns_first = bool(nest.stage.contraction and partition.config["columns_first"])
+        tiling = Tiling(*partition.tile(nest), partition.config["unroll"], columns_first, down, across)
+        NestPrinter(out, nest, tiling, orders).print(spread(nest.fixed, fixed))
+
+    bindings = ", ".join(f"%b{number}: !stream.binding" for number in range(len(tensors)))
+    return f"""stream.executable private @{symbol} {{
+stream.executable.export public @{symbol} workgroups() -> (index, index, index) {{
+%count = arith.constant {math.prod(grid)} : index
+%one = arith.constant 1 : index
+stream.return %count, %one, %one : index, index, index
+}}
+builtin.module {{
+func.func @{symbol}({bindings}) {{
+{out.text}
+return
+}}
+}}
+}}"""
+
+
+def _allocate_scratch(out: Emitter, plan: Schedule, fixed: Expr, rows: Share | None) -> None:
+    shape = points(plan.lead.fixed), points(plan.shared[0])
+    first_row = flatten([fixed, rows.start if rows else as_index(0)], shape)
+    for tensor in plan.scratch:
+        row_size = tensor.size // math.prod(shape)
+        size = row_size * (rows.longest if rows else shape[1])
+        kind = f"memref<{size}x{memory_type(tensor.dtype)}>"
+        name = out.emit(f"memref.alloca() {{alignment = {_ALIGNMENT}}} : {kind}")
+        out.buffers[flat_tensor(tensor)] = Buffer(name, kind, size, first_row * row_size)

@@ -1,0 +1,165 @@
+"""Printing one nest: its tiles, their reductions and their stores."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from korch.dialects.expr import Expr, as_index, extents, minimum, points
+from korch.dialects.scalar import loads, substitute, within
+from korch.dialects.tensor import Tensor
+from korch.passes.codegen.cpu.access import Group, flattened, segments, spread
+from korch.passes.codegen.cpu.emitter import Emitter, lane_of, lanes
+from korch.passes.codegen.cpu.reductions import Accumulation, Values
+from korch.passes.codegen.cpu.scalar_forms import for_cpu
+from korch.passes.codegen.cpu.schedule import Nest
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of a loop that a workgroup runs. The loop is cut at multiples of `unit`, as evenly as can be."""
+
+    number: Expr
+    count: int
+    extent: int
+    unit: int
+
+    @property
+    def units(self) -> int:
+        return math.ceil(self.extent / self.unit)
+
+    @property
+    def start(self) -> Expr:
+        return self.number * self.units // self.count * self.unit
+
+    @property
+    def stop(self) -> Expr:
+        return (self.number + 1) * self.units // self.count * self.unit
+
+    @property
+    def longest(self) -> int:
+        return min(self.extent, math.ceil(self.units / self.count) * self.unit)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    vectors: int
+    unroll: int
+    columns_first: bool = False  # Whether the loop over columns is the outer one.
+    down: Share | None = None
+    across: Share | None = None
+
+
+class NestPrinter:
+    def __init__(self, out: Emitter, nest: Nest, tiling: Tiling, orders: Mapping[Tensor, Sequence[int]]) -> None:
+        self._out, self._nest, self._tiling = out, nest, tiling
+        stage = nest.stage
+        self._stores = [
+            (flattened(each.target, orders), for_cpu(flattened(each.value, orders))) for each in stage.stores
+        ]
+        self._reduction = for_cpu(flattened(stage.reduction, orders)) if stage.reduction else None
+
+    def print(self, fixed: Values) -> None:
+        nest, tiling = self._nest, self._tiling
+
+        def rows() -> Iterator[tuple[Expr, int]]:
+            return self._tiles(0, points(nest.down), tiling.rows, tiling.down)
+
+        with self._out.loop(points(nest.middle)) as position:
+            outer = {**fixed, **spread(nest.middle, position)}
+            if tiling.columns_first:
+                for columns in self._columns():
+                    for tile_rows in rows():
+                        self._tile(outer, tile_rows, columns)
+            else:
+                for tile_rows in rows():
+                    for columns in self._columns():
+                        self._tile(outer, tile_rows, columns)
+
+    def _columns(self) -> Iterator[tuple[Expr, int]]:
+        across, share = self._nest.across, self._tiling.across
+        parts = [(0, points(across))]
+        if len(across) == 1 and not share and not self._nest.stage.contraction:
+            parts = segments(across[0], [value for _, value in self._stores])
+        for start, stop in parts:
+            yield from self._tiles(start, stop - start, self._tiling.vectors * self._out.width, share)
+
+    def _tiles(self, first: int, extent: int, tile: int, share: Share | None) -> Iterator[tuple[Expr, int]]:
+        """The start and size of the whole tiles, inside their loop, and then of the one that is left over."""
+        whole, rest = divmod(extent, tile)
+        if whole:
+            bounds = (share.start // tile, minimum(share.stop // tile, whole)) if share else None
+            with self._out.loop(whole, bounds) as position:
+                yield position * tile + first, tile
+        if rest and share:
+            is_last = self._out.value(within(share.number, share.count - 1, share.count))
+            with self._out.region(f"scf.if {is_last}", is_guard=True):
+                yield as_index(first + whole * tile), rest
+        elif rest:
+            yield as_index(first + whole * tile), rest
+
+    def _tile(self, outer: Values, rows: tuple[Expr, int], columns: tuple[Expr, int]) -> None:
+        nest, out = self._nest, self._out
+        starts = range(0, columns[1], out.width)
+        vectors = [columns[0] + start + lanes(min(out.width, columns[1] - start)) for start in starts]
+        places = [
+            {
+                **outer,
+                **spread(nest.down, rows[0] + row),
+                **spread(nest.across, vector),
+                **dict(zip(nest.unrolled, map(as_index, choice))),
+            }
+            for row in range(rows[1])
+            for vector in vectors
+            for choice in itertools.product(*map(range, extents(nest.unrolled)))
+        ]
+        if self._reduction:
+            self._reduce(self._reduction, places, rows[0])
+        for place in places:
+            for target, value in self._stores:
+                out.store(substitute(target, place), substitute(value, place))
+
+    def _reduce(self, reduction: Expr, places: Sequence[Values], first_row: Expr) -> None:
+        nest, out = self._nest, self._out
+        needed = list(dict.fromkeys(substitute(reduction, place) for place in places))
+        # A tail of one column is scalar, beside whole vectors.
+        for is_vector, same in itertools.groupby(sorted(needed, key=_is_vector), _is_vector):
+            results = list(same)
+            terms = [each.args[0] for each in results]
+            accumulation = Accumulation(
+                out,
+                reduction.data[0],
+                terms,
+                is_vector or nest.reduces_lanes,
+                self._tiling.unroll,
+                nest.stage.contraction is not None,
+                self._prefetcher(terms[0], first_row) if is_vector else None,
+            )
+            totals = accumulation.over_lanes(nest.reduced) if nest.reduces_lanes else accumulation.over(nest.reduced)
+            for result, total in zip(results, totals):
+                out.know(result, total)
+
+    def _prefetcher(self, term: Expr, first_row: Expr) -> Callable[[Expr], None] | None:
+        """Weights come from main memory. While the rows pass over one panel, each fetches its part of the next."""
+        nest, tiling = self._nest, self._tiling
+        weights = [access for access in loads(term) if access.data.constant and lane_of(access)]
+        if not tiling.columns_first or len(weights) != 1:
+            return None
+        (offset,), depth = weights[0].args, points(nest.stage.reduced)
+        origin = substitute(offset, dict.fromkeys([*nest.stage.reduced, lane_of(offset) or offset], as_index(0)))
+        columns = tiling.vectors * self._out.width
+        share = tiling.down
+        passes = max(1, (share.longest if share else points(nest.down)) // tiling.rows)
+        this_pass = (first_row - (share.start if share else 0)) // tiling.rows
+        stride = math.ceil(columns / passes)
+        ahead = origin + columns * depth + this_pass * (depth * stride)
+        return lambda steps: self._out.prefetch(weights[0].data, ahead + steps * stride)
+
+
+def _is_vector(expr: Expr) -> bool:
+    return lane_of(expr) is not None
+
+
+def share_of(number: Expr, count: int, group: Group, unit: int) -> Share | None:
+    return Share(number, count, points(group), unit) if count > 1 else None

@@ -1,0 +1,172 @@
+"""Fission of convolution itself, into forms with fewer multiplies."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce as fold
+
+import numpy as np
+
+from korch.dialects.evaluate import Evaluator, grid
+from korch.dialects.expr import Expr, as_index, maximum, points, var, walk
+from korch.dialects.primitive import Contraction, Primitive, reads_only_constants
+from korch.dialects.scalar import all_of, apply, const, reduce, select, substitute, within
+from korch.passes.rewrite.builder import Rewriter, in_memory_order
+from korch.passes.rewrite.linear import with_weights
+
+# Winograd's F(2, 3): four products give two outputs of a three-tap filter. Larger tiles lose too many digits.
+_INPUT_TRANSFORM = ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1))
+_FILTER_TRANSFORM = ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1))
+_OUTPUT_TRANSFORM = ((1, 1, 1, 0), (0, 1, -1, -1))
+_MIN_WINOGRAD_CHANNELS = 16  # With fewer, the transforms cost more than the multiplies saved.
+_UPSAMPLING_FACTORS = (4, 3, 2)
+_FEW_CHANNELS = 8
+
+
+@dataclass(frozen=True)
+class _Window:
+    """A filter that slides by one: the left operand is read at `source = pixel + tap`."""
+
+    pixel: Expr
+    tap: Expr
+    source: Expr
+
+
+def _windows(product: Contraction) -> tuple[list[_Window], Expr]:
+    """The sliding axes, and the left operand in terms of their sources."""
+    windows: list[_Window] = []
+    image = product.left
+    for pixel in product.m:
+        for tap in product.k:
+            source = var(f"source{len(windows)}", pixel.extent + tap.extent - 1)
+            if pixel in image.vars and tap in image.vars:
+                joined = substitute(image, {pixel: source, tap: as_index(0)})
+                if substitute(joined, {source: pixel + tap}) is image:
+                    windows.append(_Window(pixel, tap, source))
+                    image = joined
+    return windows, image
+
+
+def _others(variables: Sequence[Expr], windows: Sequence[_Window]) -> list[Expr]:
+    return [each for each in variables if all(each not in (window.pixel, window.tap) for window in windows)]
+
+
+def _transformed(value: Expr, column: Expr, row: Expr, matrix: Sequence[Sequence[float]]) -> Expr:
+    """`sum(matrix[row][column] * value)` over `column`, as guarded formulas with no multiply by 0 or 1."""
+
+    def formula(factors: Sequence[float]) -> Expr:
+        terms = sorted(
+            ((factor, substitute(value, {column: as_index(at)})) for at, factor in enumerate(factors) if factor),
+            key=lambda term: -term[0],
+        )
+        total = terms[0][1]
+        for factor, term in terms[1:]:
+            total = apply("addf" if factor > 0 else "subf", total, term)
+        return apply("mulf", total, const(terms[0][0], value.dtype))  # A row's factors differ only in sign.
+
+    choices = list(enumerate(map(formula, matrix)))
+    return fold(
+        lambda rest, choice: select(within(row, choice[0], choice[0] + 1), choice[1], rest),
+        choices[-2::-1],
+        choices[-1][1],
+    )
+
+
+def winograd(build: Rewriter, primitive: Primitive) -> Expr | None:
+    """A 3x3 convolution with 16 multiplies for each 2x2 outputs in place of 36."""
+    product = with_weights(primitive)
+    # A GPU's matrix units outrun the transforms, and narrow operands would round between them.
+    if not product or product.batch or build.target.backend != "cpu" or product.left.op != "load":
+        return None
+    windows, image = _windows(product)
+    windows = [window for window in windows if window.tap.extent == 3]
+    channels = _others(product.k, windows)
+    if (
+        not windows
+        or len(windows) > 2
+        or any(variable.data[0].startswith("source") for variable in image.vars - {w.source for w in windows})
+    ):
+        return None
+    if min(points(channels), points(product.n)) < _MIN_WINOGRAD_CHANNELS:
+        return None
+
+    tiles = [var(f"tile{axis}", math.ceil(window.pixel.extent / 2)) for axis, window in enumerate(windows)]
+    phases = [var(f"phase{axis}", 4) for axis in range(len(windows))]
+    rows, weights, place = [*_others(product.m, windows), *tiles], product.right, var("place", 4)
+    for window, tile, phase in zip(windows, tiles, phases):
+        image = _transformed(substitute(image, {window.source: tile * 2 + place}), place, phase, _INPUT_TRANSFORM)
+        weights = _transformed(weights, window.tap, phase, _FILTER_TRANSFORM)
+    patches = build.store(image, [*phases, *rows, *channels])
+    total = build.contract(
+        patches, build.store(weights, [*phases, *channels, *product.n]), channels, [*phases, *rows, *product.n]
+    )
+    for window, tile, phase in zip(windows, tiles, phases):
+        total = _transformed(substitute(total, {tile: window.pixel // 2}), phase, window.pixel % 2, _OUTPUT_TRANSFORM)
+    return total
+
+
+def _repetition(build: Rewriter, image: Expr, source: Expr) -> tuple[int, int] | None:
+    """`(factor, shift)` such that the image depends on `source` only through `(source + shift) // factor`."""
+    parts = {arg for expr in walk(image) if expr.vars != {source} for arg in expr.args if arg.vars == {source}}
+    if not parts or not all(map(reads_only_constants, parts)):
+        return None
+    evaluate = Evaluator(grid([source]), build.graph.value_of)
+    changes = np.flatnonzero(np.any([evaluate(part)[1:] != evaluate(part)[:-1] for part in parts], axis=0)) + 1
+    for factor in _UPSAMPLING_FACTORS:
+        if len(changes) > 1 and len(set(changes % factor)) == 1:
+            return factor, -int(changes[0]) % factor
+    return None
+
+
+def fold_upsampling(build: Rewriter, primitive: Primitive) -> Expr | None:
+    """Taps that read copies of one pixel are added up front: a 3x3 filter after doubling is four 2x2 filters."""
+    product = with_weights(primitive)
+    if not product or product.batch:
+        return None
+    windows, image = _windows(product)
+    producer = build.operand(image)
+    if producer and producer.kind == "layout":
+        image = build.look_through(image) or image
+    repetitions = [_repetition(build, image, window.source) for window in windows]
+    if not windows or None in repetitions:
+        return None
+
+    coarse_sources, taps, rows, hits, reading, writing = [], [], [], [], {}, {}
+    for axis, (window, (factor, shift)) in enumerate(zip(windows, filter(None, repetitions))):
+        spans = {(phase + shift + window.tap.high) // factor - (phase + shift) // factor + 1 for phase in range(factor)}
+        if len(spans) > 1 or window.tap.extent in spans:  # Uneven phases would need zero taps, and 0 * inf is NaN.
+            return None
+        phase, tap = var(f"phase{axis}", factor), var(f"tap{axis}", spans.pop())
+        pixel = var(f"coarse{axis}", math.ceil(window.pixel.extent / factor))
+        source = var(f"group{axis}", (window.source.high + shift) // factor + 1)
+        image = substitute(image, {window.source: maximum(source * factor - shift, 0)})
+        first = (phase + shift) // factor
+        hits.append(within((phase + shift + window.tap) // factor - first - tap, 0, 1))
+        reading[source] = pixel + first + tap
+        writing |= {pixel: window.pixel // factor, phase: window.pixel % factor}
+        coarse_sources.append(source)
+        taps.append(tap)
+        rows += [pixel, phase]
+
+    channels, others = _others(product.k, windows), _others(product.m, windows)
+    small = build.store(image, in_memory_order(image, [*others, *coarse_sources, *channels]))
+    gathered = reduce("addf", select(all_of(hits), product.right, const(0, image.dtype)), [w.tap for w in windows])
+    weights = build.store(gathered, [*rows[1::2], *taps, *channels, *product.n])
+    total = build.contract(substitute(small, reading), weights, [*taps, *channels], [*others, *rows, *product.n])
+    return substitute(total, writing)
+
+
+def widen_few_channels(build: Rewriter, primitive: Primitive) -> Expr | None:
+    """With too few output channels to fill a tile, one axis of taps joins them, and a shifted sum follows."""
+    product = with_weights(primitive)
+    if not product or product.batch or points(product.n) >= _FEW_CHANNELS or len(product.k) < 2:
+        return None
+    windows, _ = _windows(product)
+    if not windows:
+        return None
+    window, tap = windows[-1], var("tap", windows[-1].tap.extent)
+    left = substitute(product.left, {window.pixel: window.source, window.tap: as_index(0)})
+    rows = [window.source if each is window.pixel else each for each in product.m]
+    weights = substitute(product.right, {window.tap: tap})
+    columns = build.contract(left, weights, _others(product.k, [window]), [*rows, tap, *product.n])
+    return reduce("addf", substitute(columns, {window.source: window.pixel + tap}), [tap])

@@ -1,0 +1,49 @@
+"""Tuning the chosen kernels' parameters, with one Droplet search each. Their proposals are compiled together."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from korch.dialects.kernel import Kernel
+from korch.passes.codegen.generator import Implementation
+from korch.passes.selection.ledger import Ledger
+from korch.passes.selection.oracle import Outcome, Trial
+from korch.passes.tuning.droplet import DropletSearch, Timing
+
+# Trials are dealt out by share of the plan's time: one for each of these, up to a limit.
+_SHARE_PER_TRIAL = 0.005
+_MAX_TRIALS = 14
+
+
+def tune(ledger: Ledger, uses: Mapping[Kernel, int]) -> None:
+    weights = {kernel: ledger.best[kernel][1] * count for kernel, count in uses.items()}
+    total_us = sum(weights.values())
+    allowances, searches = {}, {}
+    for kernel in sorted(weights, key=weights.__getitem__, reverse=True):
+        if allowance := min(_MAX_TRIALS, int(weights[kernel] / total_us / _SHARE_PER_TRIAL)):
+            allowances[kernel], searches[kernel] = allowance, _search_from_best(ledger, kernel)
+
+    while True:
+        trials = []
+        for kernel, search in searches.items():
+            best = ledger.best[kernel]
+            configs = search.ask()[: allowances[kernel]]
+            allowances[kernel] -= len(configs)
+            trials += [Trial(kernel, Implementation.of(best[0].generator, config), best[1], best) for config in configs]
+        outcomes = ledger.measure(trials, optional=True)
+        if not trials or None in outcomes:
+            return
+        for trial, outcome in zip(trials, outcomes):
+            searches[trial.kernel].tell(trial.implementation.config, _timing(outcome))
+
+
+def _search_from_best(ledger: Ledger, kernel: Kernel) -> DropletSearch:
+    best = ledger.best[kernel][0]
+    generator = ledger.generators[best.generator]
+    seeds = [best.config, *ledger.oracle.seeds(kernel, generator)]
+    search = DropletSearch(generator.space(kernel), seeds, partial(generator.is_valid, kernel))
+    search.tell(best.config, _timing(ledger.outcomes[kernel][best]))
+    return search
+
+
+def _timing(outcome: Outcome | None) -> Timing | None:
+    return Timing(outcome.latency_us, outcome.noise) if outcome and outcome.latency_us is not None else None

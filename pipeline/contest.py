@@ -1,0 +1,75 @@
+"""Whole modules side by side: each is compiled, checked against the model and timed, away from this process."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from korch.pipeline.cache import Cache
+from korch.pipeline.compiler import IREE_VERSION, CompileError, iree_compile
+from korch.pipeline.devices import Device
+from korch.pipeline.runtime import Module
+from korch.pipeline.timing import take_turns
+from korch.pipeline.workers import Failure, Workers
+
+_COMPILE_LIMIT_S = 1800
+_RUN_LIMIT_S = 300
+_TIMING_S = 0.3
+
+
+def _compile(job: tuple[bytes, Sequence[str]]) -> bytes | str:
+    try:
+        return iree_compile(*job)
+    except CompileError as error:
+        return str(error)
+
+
+@dataclass(frozen=True)
+class _Heat:
+    modules: Sequence[bytes]
+    inputs: Sequence[np.ndarray]
+
+
+def _outputs(heat: _Heat) -> list[np.ndarray]:
+    return [np.array(output) for output in Module(heat.modules[0]).run(heat.inputs)]
+
+
+def _times(heat: _Heat) -> list[float]:
+    calls = {str(number): partial(Module(vmfb).run, heat.inputs) for number, vmfb in enumerate(heat.modules)}
+    return [timing.median_us for timing in take_turns(calls, _TIMING_S).values()]
+
+
+@dataclass(frozen=True)
+class Contest:
+    """A step that fails gives the reason, as a string."""
+
+    device: Device
+    workers: Workers
+    cache: Cache
+    inputs: Sequence[np.ndarray]
+
+    def compile(self, sources: Mapping[str, bytes]) -> dict[str, bytes | str]:
+        salt = f"{IREE_VERSION}{self.device.flags}{self.device.name}{self.device.features}"
+        keys = {
+            name: f"module:{hashlib.sha256(source).hexdigest()}:{hashlib.sha256(salt.encode()).hexdigest()}"
+            for name, source in sources.items()
+        }
+        codes: dict[str, bytes | str] = {name: code for name in sources if (code := self.cache.get_blob(keys[name]))}
+        names = [name for name in sources if name not in codes]
+        jobs = [(sources[name], self.device.flags) for name in names]
+        for index, code in self.workers.map(_compile, jobs, timeout_s=_COMPILE_LIMIT_S, alone=False):
+            codes[names[index]] = code.reason if isinstance(code, Failure) else code
+            if isinstance(code, bytes):
+                self.cache.put_blob(keys[names[index]], code)
+        return codes
+
+    def outputs(self, vmfb: bytes) -> list[np.ndarray] | str:
+        ((_, result),) = self.workers.map(_outputs, [_Heat([vmfb], self.inputs)], timeout_s=_RUN_LIMIT_S, alone=True)
+        return result.reason if isinstance(result, Failure) else result
+
+    def times_us(self, modules: Mapping[str, bytes]) -> dict[str, float]:
+        heat = _Heat(list(modules.values()), self.inputs)
+        ((_, result),) = self.workers.map(_times, [heat], timeout_s=_RUN_LIMIT_S, alone=True)
+        return {} if isinstance(result, Failure) else dict(zip(modules, result))

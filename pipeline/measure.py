@@ -1,0 +1,121 @@
+"""The oracle that asks a device: cached answers first, then workers that compile in parallel and measure alone."""
+
+import hashlib
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import resources
+from typing import ClassVar
+
+from korch.dialects.kernel import Kernel
+from korch.passes.codegen.generator import Implementation
+from korch.passes.selection.oracle import Oracle, Outcome, Trial
+from korch.pipeline import trial as worker
+from korch.pipeline.cache import Cache, Measurement
+from korch.pipeline.compiler import IREE_VERSION
+from korch.pipeline.devices import Device
+from korch.pipeline.workers import Failure, Workers
+
+Progress = Callable[[str, int, int], None]
+
+_COMPILE_LIMIT_S = 90
+_RUN_LIMIT_S = 60
+_BATCH = 32  # Trials between looks at the clock, and the most that an interrupt leaves compiled but unmeasured.
+
+
+@cache
+def compiler_version() -> str:
+    """IREE's, and a digest of our generators: a measurement holds only for the code that they wrote then."""
+    digest = hashlib.sha256()
+    folders = [resources.files("korch.passes.codegen")]
+    while folders:
+        for entry in sorted(folders.pop().iterdir(), key=lambda each: each.name):
+            if entry.is_dir():
+                folders.append(entry)
+            elif entry.name.endswith(".py"):
+                digest.update(entry.read_bytes())
+    return f"{IREE_VERSION}+{digest.hexdigest()[:8]}"
+
+
+class DeviceOracle(Oracle):
+    measures: ClassVar[bool] = True
+
+    def __init__(self, device: Device, workers: Workers, cache: Cache, deadline: float, progress: Progress) -> None:
+        self._device, self._workers, self._cache = device, workers, cache
+        self._deadline, self._progress = deadline, progress
+        self._codes: dict[worker.Build, bytes | str | Failure] = {}
+        self._asked = self._answered = 0
+        self.measured = 0  # Trials that the cache did not answer.
+
+    def measure(self, trials: Sequence[Trial], *, optional: bool) -> list[Outcome | None]:
+        outcomes = [self._recall(trial) for trial in trials]
+        missing = [index for index, outcome in enumerate(outcomes) if outcome is None]
+        self._asked += len(missing)
+        for start in range(0, len(missing), _BATCH):
+            batch = missing[start : start + _BATCH]
+            for index, outcome in zip(batch, self._try([trials[index] for index in batch], optional)):
+                outcomes[index] = outcome
+        return outcomes
+
+    def _is_late(self, optional: bool) -> bool:
+        return optional and time.monotonic() > self._deadline
+
+    def _row(self, trial: Trial) -> tuple[str, str, str, str]:
+        return trial.kernel.key, str(trial.implementation), self._device.name, compiler_version()
+
+    def _recall(self, trial: Trial) -> Outcome | None:
+        known = self._cache.get(*self._row(trial))
+        return known and Outcome(known.latency_us, known.failure, known.features.get("noise", 0.01))
+
+    def _record(self, trial: Trial, result: Outcome | Failure) -> Outcome:
+        outcome = Outcome(None, result.reason) if isinstance(result, Failure) else result
+        if not (isinstance(result, Failure) and result.transient):
+            self._cache.put(
+                *self._row(trial), Measurement(outcome.latency_us, outcome.failure, {"noise": outcome.noise})
+            )
+        self._answered += 1
+        self.measured += 1
+        self._progress("Measuring kernels", self._answered, self._asked)
+        return outcome
+
+    def _build_of(self, kernel: Kernel, implementation: Implementation) -> worker.Build:
+        return worker.Build(kernel, implementation, self._device, worker.repeats_for(kernel, self._device))
+
+    def _try(self, trials: Sequence[Trial], optional: bool) -> list[Outcome | None]:
+        outcomes: list[Outcome | None] = [None] * len(trials)
+        if self._is_late(optional):
+            return outcomes
+        builds = [self._build_of(trial.kernel, trial.implementation) for trial in trials]
+        rivals = [trial.rival and self._build_of(trial.kernel, trial.rival[0]) for trial in trials]
+        self._compile([each for pair in zip(rivals, builds) for each in pair if each], optional)
+
+        runs = {}
+        for index, (trial, build, rival) in enumerate(zip(trials, builds, rivals)):
+            code, rival_code = self._codes.get(build), rival and self._codes.get(rival)
+            if isinstance(code, bytes):
+                against = (rival_code, trial.rival[1]) if isinstance(rival_code, bytes) and trial.rival else None
+                runs[index] = worker.Run(trial.kernel, self._device, build.repeats, code, against)
+            elif code is not None:
+                outcomes[index] = self._record(trial, code if isinstance(code, Failure) else Outcome(None, code))
+        indices = list(runs)
+        for position, result in self._workers.map(worker.run, runs.values(), timeout_s=_RUN_LIMIT_S, alone=True):
+            outcomes[indices[position]] = self._record(trials[indices[position]], result)
+        return outcomes
+
+    def _compile(self, builds: Sequence[worker.Build], optional: bool) -> None:
+        jobs = []
+        for build in dict.fromkeys(builds):
+            if code := self._codes.get(build) or self._cache.get_blob(self._code_key(build)):
+                self._codes[build] = code
+            else:
+                jobs.append(build)
+        for index, code in self._workers.map(worker.build, jobs, timeout_s=_COMPILE_LIMIT_S, alone=False):
+            self._codes[jobs[index]] = code
+            if isinstance(code, bytes):
+                self._cache.put_blob(self._code_key(jobs[index]), code)
+            if self._is_late(optional):
+                break
+
+    def _code_key(self, build: worker.Build) -> str:
+        parts = build.kernel.key, build.implementation, build.repeats, self._device.name, self._device.features
+        return f"trial:{compiler_version()}:{hashlib.sha256(str(parts).encode()).hexdigest()}"

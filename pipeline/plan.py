@@ -1,0 +1,131 @@
+"""The plan: what was chosen and why, as JSON data. A module can be built again from it with no device."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from iree.compiler import ir
+
+from korch.dialects.errors import KorchError, Unsupported
+from korch.dialects.graph import tensor_blocks
+from korch.dialects.kernel import Kernel
+from korch.dialects.ops import LEFT_TO_IREE
+from korch.passes.candidates.growth import Candidate
+from korch.passes.codegen.generator import Config, Generator
+from korch.passes.codegen.workload import workload
+from korch.passes.lower import symbol_for
+from korch.passes.selection.oracle import Oracle
+from korch.passes.selection.regions import Choice
+from korch.passes.selection.select import Decision
+from korch.passes.target import Target
+
+FORMAT = 1
+Plan = dict[str, Any]
+
+
+def op_name(location: str) -> str:
+    """The user's name for an op, or else its place in their file."""
+    found = re.match(r'(?:callsite\()*"((?:[^"\\]|\\.)*)"((?::\d+)*)', location)
+    if found is None:
+        return location
+    with ir.Context():
+        return ir.Attribute.parse(f'"{found[1]}"').value + found[2]
+
+
+def left_to_iree(module: ir.Operation) -> list[dict[str, str]]:
+    """The ops that fission did not split."""
+    return [
+        {
+            "op": op.operation.name,
+            "location": op_name(str(op.location)[4:-1]),
+            "reason": op.attributes[LEFT_TO_IREE].value,
+        }
+        for block in tensor_blocks(module)
+        for op in block.operations
+        if LEFT_TO_IREE in op.attributes
+    ]
+
+
+def _identity(candidate: Candidate) -> tuple[str, list[int], list[int]]:
+    outputs = [each.id for each in candidate.primitives if each.output in candidate.placement.outputs]
+    return candidate.placement.kernel.key, [each.id for each in candidate.primitives], outputs
+
+
+def _kernel_entry(choice: Choice) -> dict[str, Any]:
+    kernel = choice.candidate.placement.kernel
+    key, primitives, outputs = _identity(choice.candidate)
+    return {
+        "name": symbol_for(kernel, choice.implementation),
+        "key": key,
+        "form": kernel.form,
+        "generator": choice.implementation.generator,
+        "config": choice.implementation.config,
+        "latency_us": round(choice.latency_us, 3),
+        "primitives": primitives,
+        "outputs": outputs,
+        "shapes": [list(tensor.shape) for tensor in kernel.outputs],
+        "rewrites": sorted({each.rule for each in choice.candidate.primitives if each.rule}),
+        "ops": list(dict.fromkeys(map(op_name, choice.origins))),
+        **asdict(workload(kernel)),
+    }
+
+
+def make_plan(decisions: Sequence[Decision], target: Target, primitives: int, left: list[dict[str, str]]) -> Plan:
+    ledgers = list(dict.fromkeys(decision.ledger for decision in decisions))
+    dropped = Counter(
+        reason
+        for ledger in ledgers
+        for kernel in {*ledger.outcomes, *ledger.refusals}
+        for reason in ledger.reasons(kernel)
+    )
+    return {
+        "format": FORMAT,
+        "target": f"{target.backend}:{target.arch}",
+        "device": asdict(target),
+        "primitives": primitives,
+        "candidates": sum(len(decision.candidates) for decision in decisions),
+        "trials": sum(len(outcomes) for ledger in ledgers for outcomes in ledger.outcomes.values()),
+        "solver": "+".join(sorted({decision.selection.solver for decision in decisions})),
+        "predicted_us": sum(decision.selection.latency_us for decision in decisions),
+        "bound_us": sum(decision.selection.bound_us for decision in decisions),
+        "kernels": [_kernel_entry(choice) for decision in decisions for choice in decision.plan],
+        "dropped": dict(sorted(dropped.items(), key=lambda item: (-item[1], item[0]))),
+        "left_to_iree": left,
+    }
+
+
+def read_plan(path: str | Path) -> Plan:
+    try:
+        plan = json.loads(Path(path).read_bytes())
+    except OSError as error:
+        raise KorchError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise KorchError(f"{path} is not a plan: {error}") from error
+    if not isinstance(plan, dict) or not isinstance(plan.get("kernels"), list) or "format" not in plan:
+        raise KorchError(f"{path} is not a plan: it lacks a format or a list of kernels")
+    if plan["format"] != FORMAT:
+        raise KorchError(f"{path} has format {plan['format']}, and this korch reads {FORMAT}")
+    return plan
+
+
+class PlanOracle(Oracle):
+    """Admits only the kernels of a plan, with the implementations that it gives them."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._chosen = {str((each["key"], each["primitives"], each["outputs"])) for each in plan["kernels"]}
+        self._entries = {(each["key"], each["generator"]): each for each in plan["kernels"]}
+
+    def admits(self, candidate: Candidate) -> bool:
+        return str(_identity(candidate)) in self._chosen
+
+    def estimate_us(self, kernel: Kernel, generator: Generator) -> float:
+        if (kernel.key, generator.name) not in self._entries:
+            raise Unsupported("the plan has another generator")
+        return float(self._entries[kernel.key, generator.name]["latency_us"])
+
+    def seeds(self, kernel: Kernel, generator: Generator) -> list[Config]:
+        return [self._entries[kernel.key, generator.name]["config"]]

@@ -1,0 +1,122 @@
+"""One run of all the passes over a module, with what it takes to measure."""
+
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+
+from iree.compiler import ir
+
+from korch.dialects.errors import KorchError
+from korch.dialects.graph import tensor_blocks
+from korch.dialects.ops import PRIMITIVE_ID
+from korch.passes.base import Pass
+from korch.passes.candidates import Identify
+from korch.passes.fission import Fission
+from korch.passes.lower import Lower
+from korch.passes.rewrite import Rewrite
+from korch.passes.selection.blp import SOLVERS
+from korch.passes.selection.oracle import Oracle
+from korch.passes.selection.select import Decision, Select
+from korch.pipeline.cache import Cache
+from korch.pipeline.devices import Device
+from korch.pipeline.measure import DeviceOracle, Progress
+from korch.pipeline.passes import PASSES, run_passes
+from korch.pipeline.plan import Plan, PlanOracle, left_to_iree, make_plan
+from korch.pipeline.workers import LocalWorkers, Workers
+
+DEFAULT_BUDGET_S = 200.0
+_STAGES = {
+    Fission.name: "Splitting operators",
+    Rewrite.name: "Rewriting",
+    Identify.name: "Listing candidates",
+    Select.name: "Selecting kernels",
+    Lower.name: "Lowering",
+}
+
+
+def no_progress(stage: str, done: int, total: int) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Settings:
+    budget_s: float | None = None
+    solver: str = "auto"
+    cache: str | None = None  # A folder, in place of the user's own.
+    estimate: bool = False
+    cluster: str | None = None
+    from_plan: Plan | None = None
+    progress: Progress = no_progress
+
+    def __post_init__(self) -> None:
+        if self.solver not in SOLVERS:
+            raise KorchError(f"unknown solver '{self.solver}': choose from {', '.join(SOLVERS)}")
+        if self.budget_s is not None and not self.budget_s >= 0:
+            raise KorchError("the budget is a number of seconds, and cannot be negative")
+
+    @property
+    def measures(self) -> bool:
+        return not self.estimate and self.from_plan is None
+
+
+@dataclass(frozen=True)
+class Tuner:
+    device: Device
+    settings: Settings
+    workers: Workers
+    cache: Cache
+    started: float = field(default_factory=time.monotonic)
+
+    def _oracle(self) -> Oracle:
+        settings = self.settings
+        if settings.from_plan is not None:
+            return PlanOracle(settings.from_plan)
+        if settings.estimate:
+            return Oracle()
+        deadline = self.started + (DEFAULT_BUDGET_S if settings.budget_s is None else settings.budget_s)
+        return DeviceOracle(self.device, self.workers, self.cache, deadline, settings.progress)
+
+    def lower(self, module: ir.Operation, rewrites: str = "all") -> Plan:
+        """Tune the module and lower it in place."""
+        decisions: list[Decision] = []
+        left: list[dict[str, str]] = []
+        primitives = 0
+
+        @contextmanager
+        def around(step: Pass) -> Iterator[None]:
+            nonlocal primitives
+            if step.name in _STAGES:
+                self.settings.progress(_STAGES[step.name], 0, 0)
+            yield
+            if isinstance(step, Fission):
+                left.extend(left_to_iree(module))
+                primitives = sum(
+                    PRIMITIVE_ID in op.attributes for block in tensor_blocks(module) for op in block.operations
+                )
+
+        configured = {
+            Rewrite: Rewrite(rewrites),
+            Select: Select(self.settings.solver, oracle=self._oracle(), observer=decisions.append),
+        }
+        self.device.target.attach(module)
+        run_passes(module, [configured.get(kind) or kind() for kind in PASSES], around)
+        plan = make_plan(decisions, self.device.target, primitives, left)
+        return {**plan, "rewrites": rewrites, "estimated": self.settings.estimate}
+
+
+@contextmanager
+def open_tuner(device: Device, settings: Settings) -> Iterator[Tuner]:
+    if settings.measures and not device.is_present and not settings.cluster:
+        name = f"{device.target.backend}:{device.target.arch}"
+        raise KorchError(f"there is no {name} device here to measure on: use --estimate, or --cluster ADDRESS")
+    with Cache(settings.cache) as cache, _workers(device, settings) as workers:
+        yield Tuner(device, settings, workers, cache)
+
+
+def _workers(device: Device, settings: Settings) -> AbstractContextManager[Workers]:
+    if settings.cluster is None:
+        return LocalWorkers()
+    from korch.pipeline.cluster import ClusterWorkers  # Ray is an optional dependency.
+
+    return ClusterWorkers(settings.cluster, use_gpus=device.target.backend == "cuda")
