@@ -73,7 +73,7 @@ def sum_of_products(factors: Sequence[np.ndarray], window: tuple[int, ...]) -> n
     terms = ["".join(letter for letter, extent in zip(letters, own) if extent > 1) for own in shapes]
     kept = "".join(letter for letter, extent, summed in zip(letters, shape, window) if extent > 1 and summed == 1)
     repeats = math.prod(extent for letter, extent in zip(letters, window) if letter not in "".join(terms))
-    operands = [factor.squeeze().astype(np.float64) for factor in factors]
+    operands = [factor.squeeze().astype(np.float64, copy=False) for factor in factors]
     with np.errstate(all="ignore"):
         total = np.einsum(f"{','.join(terms)}->{kept}", *operands, optimize=True) * repeats
     return np.reshape(total, [1 if summed > 1 else extent for extent, summed in zip(shape, window)])

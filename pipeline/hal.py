@@ -15,8 +15,6 @@ from korch.dialects.errors import KorchError
 
 # Compiled code assumes that every buffer starts at such an address.
 ALIGNMENT = 64
-# Between two dispatches a worker waits this long before it sleeps. Waking it costs more than many kernels do.
-SPIN_US = 200
 
 _MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
 _HOST_MEMORY = _MEMORY | int(rt.MemoryType.HOST_VISIBLE)
@@ -41,8 +39,9 @@ def get_device(driver: str, threads: int) -> rt.HalDevice:
 
 def _create_device(driver_name: str, threads: int) -> rt.HalDevice:
     # Flags are process-wide, and a driver reads them when it is made. So each device has a driver of its own, and
-    # the defaults are put back for the process's other users of IREE.
-    rt.flags.parse_flags(f"--task_topology_group_count={threads}", f"--task_worker_spin_us={SPIN_US}")
+    # the default is put back for the process's other users of IREE. Workers already spin between the dispatches of
+    # a call: `--task_worker_spin_us` only keeps the caller off the cores after it.
+    rt.flags.parse_flags(f"--task_topology_group_count={threads}")
     try:
         driver = _binding.create_hal_driver(driver_name)
         device = driver.create_default_device()
@@ -50,7 +49,7 @@ def _create_device(driver_name: str, threads: int) -> rt.HalDevice:
         kind = "CUDA" if driver_name == "cuda" else driver_name
         raise KorchError(f"there is no {kind} device to run the module on: {status_message(error)}") from error
     finally:
-        rt.flags.parse_flags("--task_topology_group_count=0", "--task_worker_spin_us=0")
+        rt.flags.parse_flags("--task_topology_group_count=0")
     # Freeing a buffer after its device crashes, and Python frees in any order at exit. So devices are never freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((driver, device, _INSTANCE)))
     _binding.disable_leak_checker()

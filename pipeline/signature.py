@@ -25,6 +25,7 @@ _FORMAT = 1
 class Signature:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    precision: str
     driver: str
     machine: str  # This, `features` and `threads` are about the CPU that runs the kernels, if one does.
     features: tuple[str, ...]
@@ -46,7 +47,10 @@ class Signature:
             tuple(TensorSpec(name, tuple(shape), np.dtype(dtype)) for name, shape, dtype in fields[side])
             for side in ("inputs", "outputs")
         )
-        return cls(inputs, outputs, fields["driver"], fields["machine"], tuple(fields["features"]), fields["threads"])
+        features = tuple(fields["features"])
+        return cls(
+            inputs, outputs, fields["precision"], fields["driver"], fields["machine"], features, fields["threads"]
+        )
 
 
 def entry_function(module: "ir.Operation") -> "ir.Operation":
@@ -65,8 +69,10 @@ def describe(
     from iree.compiler import ir  # Running a module must not load the compiler.
 
     features = tuple(sorted(set(device.features)))
-    threads = device.target.processors
-    signature = Signature(tuple(inputs), tuple(outputs), device.driver, platform.machine(), features, threads)
+    precision, threads = device.target.precision, device.target.processors
+    signature = Signature(
+        tuple(inputs), tuple(outputs), precision, device.driver, platform.machine(), features, threads
+    )
     attributes = entry_function(module).attributes
     present = attributes["iree.reflection"] if "iree.reflection" in attributes else ()  # noqa: SIM401
     with module.context:

@@ -1,7 +1,7 @@
 """Bounding the outputs of a kernel's primitives on a sub-grid of their elements."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -21,7 +21,7 @@ SubGrid = tuple[np.ndarray, ...]
 # How far a precision lets a contraction move its operands. Tensor cores cut TF32 operands short, with no rounding.
 _OPERAND_ERRORS = {"exact": 0.0, "tf32": 2.0**-10, "f16": 2.0**-10, "bf16": 2.0**-8}
 _INDEX_OPS = ("sum", "floordiv", "mod", "min", "max", "within")
-_COST_AT_ONCE = 1 << 21
+_COST_AT_ONCE = 1 << 19
 _PRODUCTS_PER_COST = 64  # BLAS does the products of a sum, far faster than NumPy does anything else.
 
 
@@ -61,7 +61,11 @@ def _factors(expr: Expr) -> tuple[Expr, ...]:
     return expr.args[0].args if expr.args[0].op == "mulf" else expr.args
 
 
-def positional_nodes(primitive: Primitive, inputs: Mapping[Tensor, np.ndarray]) -> set[Expr]:
+def is_discrete(expr: Expr) -> bool:
+    return not is_float(expr.dtype) or expr.op == "const" or expr.op in intervals.ROUNDINGS
+
+
+def positional_nodes(primitive: Primitive, inputs: Container[Tensor]) -> set[Expr]:
     """The nodes that follow from positions and integer inputs alone. Their declared types give them one value."""
     found: set[Expr] = set()
     for expr in _nodes(primitive.body):
@@ -132,8 +136,7 @@ class _Bounder:
         return self._done[expr]
 
     def _compute(self, expr: Expr) -> Interval:
-        is_discrete = not is_float(expr.dtype) or expr.op == "const" or expr.op in intervals.ROUNDINGS
-        if is_discrete and expr in self._positional:
+        if is_discrete(expr) and expr in self._positional:
             return Interval.exactly(self._declared(expr), expr.dtype)
         if expr.op == "reduce":
             return self._reduce(expr)

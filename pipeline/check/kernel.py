@@ -33,7 +33,7 @@ def find_fault(
     kernel: Kernel, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], precision: str = "exact"
 ) -> str | None:
     """How `outputs` are wrong for `inputs`, or None if they are right to within rounding."""
-    arrays = {tensor: np.ascontiguousarray(array) for tensor, array in zip(kernel.inputs, inputs, strict=True)}
+    arrays = {tensor: np.asarray(array, order="C") for tensor, array in zip(kernel.inputs, inputs, strict=True)}
     written = dict(zip(kernel.outputs, outputs, strict=True))
     checks = list(samples(kernel, arrays))
     for number, (tensor, array) in enumerate(written.items()):

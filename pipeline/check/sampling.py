@@ -13,7 +13,7 @@ from korch.pipeline.check.bounds import SubGrid, cost, grid_of, positional_nodes
 Demands = dict[Tensor, SubGrid]
 
 _GRID_COST = 600_000
-_LINE_COST = 150_000
+_LINE_COST = 400_000
 _EVERY = 2**31
 _GRID_COUNTS = (_EVERY, 128, 48, 24, 12, 8, 6, 4)
 _LINE_COUNTS = (_EVERY, 512, 64)
