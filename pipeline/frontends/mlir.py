@@ -69,6 +69,9 @@ def load_mlir(source: Path | ir.Module, shapes: Shapes, arrays: Arrays) -> Model
     source = _parse_file(source) if isinstance(source, Path) else source
     if not len(source.body.operations):
         raise KorchError("the module has no public function")
+    if source.body.operations[0].operation.name.startswith("vhlo."):
+        # IREE turns serialized StableHLO into `func` ops, and fails unless the file made it load that dialect.
+        source.body.append(ir.Operation.parse("func.func private @korch.unused()", context=source.context))
     module = lower_to_linalg(source)
     function = entry_function(module)
     original = _original(source, function)

@@ -60,17 +60,19 @@ def pad(build: Builder, node: Node) -> Value:
     x, mode = node.inputs[0], node.get("mode", "constant")
     widths = np.zeros((x.rank, 2), np.int64)
     widths[node.constant(3, slice(None))] = node.constant(1).reshape(2, -1).T
-    for axis, (before, after) in enumerate(np.minimum(widths, 0).tolist()):
-        x = build.slice(x, axis, -before, x.shape[axis] + after) if before or after else x
-    widths = np.maximum(widths, 0)
+    added, removed = np.maximum(widths, 0), np.maximum(-widths, 0)
     if mode != "constant":
         for axis in np.flatnonzero(widths.any(axis=1)).tolist():
-            x = build.Gather(x, np.pad(np.arange(x.shape[axis]), widths[axis], mode), axis=axis)
+            kept = np.arange(removed[axis, 0], x.shape[axis] - removed[axis, 1])
+            x = build.Gather(x, np.pad(kept, added[axis], mode), axis=axis)
         return x
-    if not widths.any():
-        return x
-    fill = build.reshape(node.input(2) or build.constant(0, x.dtype), [])
-    return build.emit(Node("Pad", [x, build.constant(widths.T.ravel()), fill]))[0]
+    if added.any():
+        fill = build.reshape(node.input(2) or build.constant(0, x.dtype), [])
+        if x.size:
+            x = build.emit(Node("Pad", [x, build.constant(added.T.ravel()), fill]))[0]
+        else:
+            x = build.Expand(fill, added.sum(axis=1) + x.shape)
+    return build.Slice(x, removed[:, 0], np.maximum(x.shape - removed[:, 1], 0)) if removed.any() else x
 
 
 @rule("Transpose")

@@ -27,7 +27,14 @@ def matmul(build: Builder, node: Node) -> Value | None:
 
 @rule("Gemm")
 def gemm(build: Builder, node: Node) -> Value:
-    a, b = (build.Transpose(x) if node.get(flag) else x for x, flag in zip(node.inputs, ("transA", "transB")))
+    def operand(x: Value, flag: str) -> Value:
+        return (
+            build.Transpose(x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
+            if node.get(flag) and x.rank > 1
+            else x
+        )
+
+    a, b = operand(node.inputs[0], "transA"), operand(node.inputs[1], "transB")
     alpha, beta, bias = node.get("alpha", 1), node.get("beta", 1), node.input(2)
     y = build.MatMul(a, b)
     y = y if alpha == 1 else build.Mul(y, alpha)

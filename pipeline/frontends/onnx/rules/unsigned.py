@@ -15,6 +15,7 @@ SIGN_BLIND = frozenset(
 )
 # These depend only on the order of their operands.
 ORDERING = frozenset({"Greater", "Less", "Max", "Min", "ReduceMax", "ReduceMin", "TopK"})
+ARITHMETIC = frozenset({"Abs", "BitShift", "Div"})
 TOP_BIT = np.iinfo(np.int64).min
 
 
@@ -30,7 +31,9 @@ def remove_unsigned(build: Builder, node: Node, result: Value) -> list[Value] | 
         return [y] if y else None
     if x is None or node.op_type in SIGN_BLIND:
         return None
-    if x.dtype == np.uint64 and node.op_type not in ORDERING:
+    if node.op_type not in ORDERING | ARITHMETIC:
+        raise NotImplementedError(f"{node.op_type} of {x.dtype.name} is not supported")
+    if x.dtype == np.uint64 and node.op_type in ARITHMETIC:
         return [_full_width(build, node)]
     # Narrow types fit in a wider signed one. Flipping the top bit of the widest keeps its order.
     wide = np.int32 if x.dtype.itemsize < 4 else np.int64
@@ -80,11 +83,10 @@ def _full_width(build: Builder, node: Node) -> Value:
         case "BitShift":
             half, rest = build.cast(_halve(build, x), np.int64), build.cast(build.Sub(y, 1), np.int64)
             return build.Where(build.Equal(y, 0), x, build.cast(build.BitShift(half, rest, direction="RIGHT"), x.dtype))
-        case "Div":  # Dividing half of x gives the quotient to within one.
+        case _:  # Dividing half of x gives the quotient to within one.
             divisor = build.cast(y, np.int64)
             half = build.Where(build.Less(divisor, 0), 0, build.Div(build.cast(_halve(build, x), np.int64), divisor))
             estimate = build.Mul(build.cast(half, x.dtype), 2)
             return build.Add(
                 estimate, build.cast(build.GreaterOrEqual(build.Sub(x, build.Mul(estimate, y)), y), x.dtype)
             )
-    raise NotImplementedError(f"{node.op_type} of uint64 is not supported")

@@ -95,8 +95,10 @@ def average_pool(build: Builder, node: Node) -> Value:
     x, windows = node.inputs[0], _windows(node, node.get("kernel_shape"))
     correction = np.ones(())
     for axis, window in enumerate(windows, 2):
-        # Padding counts only on request, and what ceil_mode adds to it never does.
-        low, high = (-window.before, window.size + window.after) if node.get("count_include_pad") else (0, window.size)
+        # Padding counts only on request. What ceil_mode adds to it does not, as in PyTorch, except in dilated
+        # pools, which only ONNX has.
+        after = window.overhang if any(w.dilation > 1 for w in windows) else window.after
+        low, high = (-window.before, window.size + after) if node.get("count_include_pad") else (0, window.size)
         counted = ((window.positions() >= low) & (window.positions() < high)).sum(axis=1)
         correction = correction * along(window.taps / np.maximum(counted, 1), axis, x.rank)
     y = _window_mean(build, build.widen(x), windows)
