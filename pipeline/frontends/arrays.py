@@ -68,7 +68,7 @@ def conform(spec: TensorSpec, array: ArrayLike) -> np.ndarray:
         raise KorchError(
             f"input {spec.name!r} has shape {format_shape(given.shape)}, but the model takes {format_shape(spec.shape)}"
         )
-    return np.require(_convert(spec, given), requirements="CA")
+    return np.require(_convert(spec, given), requirements=["C", "A"])
 
 
 def _convert(spec: TensorSpec, given: np.ndarray) -> np.ndarray:

@@ -75,7 +75,8 @@ class Node:
                 raise ValueError(f"it has no attribute {name!r}")
             if isinstance(content, np.ndarray):
                 content = numpy_helper.from_array(content)
-            node.attribute.append(helper.make_attribute(name, content, attr_type=schema.attributes[name].type.value))
+            kind: Any = schema.attributes[name].type
+            node.attribute.append(helper.make_attribute(name, content, attr_type=kind.value))
         return node
 
 

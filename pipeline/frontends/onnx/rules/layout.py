@@ -51,8 +51,10 @@ def flatten(build: Builder, node: Node) -> Value:
 @rule("Squeeze", "Unsqueeze")
 def squeeze(build: Builder, node: Node) -> Value:
     x, axes = node.inputs[0], node.constant(1)
-    change = np.squeeze if node.op_type == "Squeeze" else np.expand_dims
-    return build.reshape(x, change(np.broadcast_to(0, x.shape), None if axes is None else tuple(axes.flat)).shape)
+    view = np.broadcast_to(0, x.shape)
+    if node.op_type == "Unsqueeze":
+        return build.reshape(x, np.expand_dims(view, tuple(axes.flat)).shape)
+    return build.reshape(x, view.squeeze(None if axes is None else tuple(axes.flat)).shape)
 
 
 @rule("Pad")
@@ -147,7 +149,8 @@ def range_(build: Builder, node: Node) -> Value:
 @rule("EyeLike")
 def eye_like(build: Builder, node: Node) -> Value:
     x = node.inputs[0]
-    eye = build.constant(np.eye(*x.shape, k=node.get("k", 0), dtype=bool))  # type: ignore[misc]
+    rows, columns = x.shape
+    eye = build.constant(np.eye(rows, columns, node.get("k", 0), bool))
     return build.Cast(eye, to=node.get("dtype")) if node.get("dtype") else build.cast(eye, x.dtype)
 
 

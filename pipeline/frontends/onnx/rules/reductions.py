@@ -58,6 +58,17 @@ def log_sum_exp(build: Builder, node: Node) -> Value:
     return build.reshape(result, _reduced_shape(x, axes, node.get("keepdims", 1)))
 
 
+@rule("LogSoftmax")
+def log_softmax(build: Builder, node: Node) -> Value:
+    """The largest term is left out of the sum, so that a confident result near zero keeps its digits."""
+    x, axes = build.widen(node.inputs[0]), [node.get("axis", -1)]
+    shifted = build.Sub(x, build.ReduceMax(x, axes))
+    is_peak = build.Equal(shifted, 0)
+    other_peaks = build.Sub(build.ReduceSum(build.cast(is_peak, x.dtype), axes), 1)
+    rest = build.Add(build.ReduceSum(build.Where(is_peak, 0, build.Exp(shifted)), axes), other_peaks)
+    return build.cast(build.Sub(shifted, log1p(build, rest)), node.inputs[0].dtype)
+
+
 @rule("ArgMax", "ArgMin")
 def arg_extreme(build: Builder, node: Node) -> Value:
     """The first or last position that holds the extreme. As in NumPy, a NaN beats every number."""
