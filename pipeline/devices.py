@@ -11,6 +11,7 @@ from korch.dialects.errors import KorchError
 from korch.dialects.ops import attribute_data
 from korch.passes.target import Target
 from korch.pipeline.compiler import iree_compile
+from korch.pipeline.cuda.discovery import cuda_target, present_gpu
 
 PRECISIONS = ("exact", "tf32", "f16", "bf16")
 # Left to its defaults, IREE computes f64 as f32 and changes the signature to match.
@@ -21,6 +22,8 @@ _CPU_FLAGS = (
     "--iree-llvmcpu-target-cpu=host",
     "--iree-llvmcpu-debug-symbols=false",
 )
+# IREE has no newer target. Our kernels arrive as PTX for the real one, and the driver compiles IREE's own forward.
+_CUDA_FLAGS = ("--iree-hal-target-device=cuda", "--iree-cuda-target=sm_80")
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,11 @@ def cpu_target(configuration: dict, threads: int | None, precision: str = "exact
 @cache
 def host_configuration() -> dict:
     """What IREE finds this CPU to be."""
-    text = iree_compile("module {}", [*_CPU_FLAGS, "--compile-to=preprocessing"]).decode()
+    return cpu_configuration(iree_compile("module {}", [*_CPU_FLAGS, "--compile-to=preprocessing"]).decode())
+
+
+def cpu_configuration(text: str) -> dict:
+    """The plain fields of the first `llvm-cpu` executable target in MLIR text."""
     found = re.search(r'"llvm-cpu", "[^"]*", (\{[^}]*\})', text)
     assert found, text
     fields = re.findall(r'\w+ = (?:"[^"]*"|\d+)', found[1])
@@ -63,8 +70,12 @@ def host_configuration() -> dict:
         return attribute_data(ir.Attribute.parse(f"{{{', '.join(fields)}}}"))
 
 
+def cpu_features(configuration: dict) -> tuple[str, ...]:
+    return tuple(name[1:] for name in configuration.get("cpu_features", "").split(",") if name.startswith("+"))
+
+
 def host_features() -> tuple[str, ...]:
-    return tuple(name[1:] for name in host_configuration()["cpu_features"].split(",") if name.startswith("+"))
+    return cpu_features(host_configuration())
 
 
 def find_device(name: str | None = None, precision: str = "exact", threads: int | None = None) -> Device:
@@ -73,7 +84,16 @@ def find_device(name: str | None = None, precision: str = "exact", threads: int 
         raise KorchError(f"unknown precision '{precision}': choose from {', '.join(PRECISIONS)}")
     if threads is not None and threads < 1:
         raise KorchError("the number of threads must be at least 1")
+    if name == "cuda" or (name is None and present_gpu()):
+        return _cuda_device(None, precision)
+    if name and name.startswith("cuda:"):
+        return _cuda_device(name.removeprefix("cuda:"), precision)
     if name not in (None, "cpu"):
         raise KorchError(f"unknown target '{name}': choose cpu, cuda, or an architecture such as cuda:sm_90")
     target = cpu_target(host_configuration(), threads, precision)
     return Device(target, (*_CPU_FLAGS, *_KEEP_TYPES), "local-task", host_features())
+
+
+def _cuda_device(arch: str | None, precision: str) -> Device:
+    target, is_present = cuda_target(arch, precision)
+    return Device(target, (*_CUDA_FLAGS, *_KEEP_TYPES), "cuda", is_present=is_present)

@@ -1,0 +1,202 @@
+"""A tiled nest as a Triton function: its grid, its sweeps and its reductions."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from korch.dialects.expr import Expr, as_index, extents, minimum, points, unflatten
+from korch.dialects.kernel import Stage
+from korch.dialects.scalar import const, within
+from korch.dialects.scalar_ops import identity
+from korch.passes.codegen.cuda.elements import Elements
+from korch.passes.codegen.cuda.indices import Indices, Places, Span, spread
+from korch.passes.codegen.cuda.nest import columns_of
+from korch.passes.codegen.cuda.operations import TYPES, op_source
+from korch.passes.codegen.cuda.softmax import OnlineSoftmax
+from korch.passes.codegen.cuda.source import SCALAR, Loop, Shape, Source, Value, along, joint_shape
+from korch.passes.codegen.cuda.tiling import MIN_DOT_SIZE, Tiling, blocks
+
+ENTRY = "korch_kernel"
+MAX_UNROLLED = 12
+
+
+def triton_source(tiling: Tiling, precision: str) -> str:
+    """A module that needs `tl`, `libdevice` and `jit`. Its `ENTRY` takes the inputs, then the outputs."""
+    return _Emitter(tiling, precision).module()
+
+
+class _Emitter:
+    def __init__(self, tiling: Tiling, precision: str) -> None:
+        self._tiling, self._nest = tiling, tiling.nest
+        self._dot_precision = "tf32" if precision == "tf32" else "ieee"
+        self._row_axis, self._column_axis = self._nest.row_axis, 1 - self._nest.row_axis
+        self._source = Source()
+        self._indices = Indices(self._source)
+        self._elements = Elements(self._source, self._indices, self._nest.producers, self._reduce)
+        self._combiners: dict[str, str] = {}
+        self._dots = {stage.reduction: stage for stage in self._nest.dots}
+
+        program = self._indices.variable(self._source.let("tl.program_id(0)"), 0, tiling.programs - 1)
+        self._batch, row_block, self._split = unflatten(
+            program, (self._nest.batch_count, tiling.row_blocks, tiling.splits)
+        )
+        rows = self._nest.tiled_rows(self._nest.stages[-1])
+        self._rows = self._indices.span(rows, self._row_axis, tiling.rows, row_block)
+
+    def module(self) -> str:
+        # The widest stores go first: they pass through a softmax's contraction before anything reads its sum.
+        for extent, stages in sorted(self._nest.stored.items(), reverse=True):
+            self._store(extent, stages)
+        kernel = self._nest.kernel
+        lines = [f"@jit\ndef {name}(x, y):\n    return {body}\n" for name, body in self._combiners.items()]
+        lines.append(f"@jit\ndef {ENTRY}({', '.join(map(str, (*kernel.inputs, *kernel.outputs)))}):")
+        return "\n".join([*lines, *(f"    {line}" for line in self._source.root.lines), ""])
+
+    def _row_places(self, stage: Stage) -> Places:
+        return spread(self._batch, self._nest.scalar_rows(stage)) | self._rows.places(self._nest.tiled_rows(stage))
+
+    def _store(self, extent: int, stages: Sequence[Stage]) -> None:
+        width, steps = self._tiling.share(extent)
+        with self._source.loop(steps, self._source.root) as loop:
+            block, count = self._split * steps + self._indices.step(loop), blocks(extent, width)
+            span = self._indices.span(columns_of(stages[0]), self._column_axis, width, minimum(block, count - 1))
+            for stage in stages:
+                places = self._row_places(stage) | span.places(columns_of(stage))
+                for store in stage.stores:
+                    if store.tensor in self._nest.kernel.outputs:
+                        value = self._elements.value(store.value, places)
+                        self._elements.store(store.target, value, places, [within(block, 0, count)])
+
+    @contextmanager
+    def _sweep(self, variables: Sequence[Expr], width: int, places: Places) -> Iterator[tuple[Loop, Span]]:
+        """A loop over a reduction's variables, a tile's columns at a time."""
+        with self._source.loop(blocks(points(variables), width), self._indices.scope_of(places.values())) as loop:
+            yield loop, self._indices.span(variables, self._column_axis, width, self._indices.step(loop))
+
+    def _reduce(self, reduction: Expr, places: Places) -> Value:
+        shape = self._indices.shape_of(places.values())
+        if shape[self._column_axis] == 1:
+            return self._fold(reduction, places, shape)
+        stage = self._dots.get(reduction)
+        if not stage or not self._is_separable(stage, places, shape):
+            return self._window(reduction, places, shape)
+        if self._nest.softmax and self._nest.softmax.stage is stage:
+            return self._attend(self._nest.softmax, places, shape)
+        return self._contract(stage, places, shape)
+
+    def _is_separable(self, stage: Stage, places: Places, shape: Shape) -> bool:
+        dot = self._nest.dots[stage]
+        return min(shape) >= MIN_DOT_SIZE and all(
+            self._indices.shape_of(place for variable, place in places.items() if variable in operand.vars)[axis] == 1
+            for operand, axis in ((dot.by_row, self._column_axis), (dot.by_column, self._row_axis))
+        )
+
+    def _fold(self, reduction: Expr, places: Places, shape: Shape) -> Value:
+        (combiner, variables), dtype = reduction.data, reduction.dtype
+        width, start = self._tiling.width(points(variables)), const(identity(combiner, dtype), dtype)
+        shape = joint_shape([shape, along(self._column_axis, width)])
+        with self._sweep(variables, width, places) as (loop, span):
+            total = self._elements.guarded(reduction.args[0], places | span.places(variables), [span.live], start)
+            if loop.steps > 1:
+                carried = loop.carry(self._elements.constant(start), shape)
+                total = loop.update(carried, self._elements.apply(combiner, dtype, carried, total))
+        return self._across_columns(combiner, dtype, self._source.broadcast(total, shape))
+
+    def _across_columns(self, combiner: str, dtype: str, tile: Value) -> Value:
+        axis = self._column_axis
+        if tile.shape[axis] == 1:
+            return tile
+        name = f"{combiner}_{dtype}"
+        self._combiners[name] = op_source(combiner, "xy", dtype, dtype)
+        shape = along(axis, 1, tile.shape[1 - axis])
+        if shape == SCALAR:
+            return self._source.let(
+                f"tl.reduce(tl.reshape({tile}, [{tile.shape[axis]}]), 0, {name})", tile, shape=shape
+            )
+        return self._source.let(f"tl.reduce({tile}, {axis}, {name}, keep_dims=True)", tile, shape=shape)
+
+    def _window(self, reduction: Expr, places: Places, shape: Shape) -> Value:
+        (combiner, variables), dtype, body = reduction.data, reduction.dtype, reduction.args[0]
+        looped = len(variables) if self._nest.dots else looped_count(variables)
+        outer, inner = variables[:looped], variables[looped:]
+        with self._source.loop(points(outer), self._indices.scope_of(places.values())) as loop:
+            total = carried = loop.carry(self._elements.constant(const(identity(combiner, dtype), dtype)), shape)
+            places = places | spread(self._indices.step(loop), outer)
+            for point in itertools.product(*map(range, extents(inner))):
+                here = places | dict(zip(inner, map(as_index, point)))
+                if combiner == "addf" and body.op == "mulf":
+                    x, y = (self._source.broadcast(self._elements.value(arg, here), shape) for arg in body.args)
+                    total = self._source.let(f"tl.fma({x}, {y}, {total})", x, y, total)
+                else:
+                    total = self._elements.apply(combiner, dtype, total, self._elements.value(body, here))
+            return loop.update(carried, total)
+
+    def _contract(self, stage: Stage, places: Places, shape: Shape) -> Value:
+        dot, depth = self._nest.dots[stage], self._tiling.depth_of(stage)
+        with self._sweep(stage.reduced, depth, places) as (loop, span):
+            total = loop.carry(self._elements.constant(const(0, "f32")), shape)
+            here = places | span.places(stage.reduced)
+            by_row = self._elements.guarded(dot.by_row, here, [span.live], const(0, dot.dtype))
+            return loop.update(total, self._multiply_add(stage, places, loop, by_row, total))
+
+    def _multiply_add(self, stage: Stage, places: Places, loop: Loop, by_row: Value, total: Value) -> Value:
+        dot, depth = self._nest.dots[stage], self._tiling.depth_of(stage)
+        span = self._indices.span(stage.reduced, self._row_axis, depth, self._indices.step(loop))
+        here = places | span.places(stage.reduced)
+        by_column = self._elements.guarded(dot.by_column, here, [span.live], const(0, dot.dtype))
+        left, right = (by_column, by_row) if self._row_axis else (by_row, by_column)
+        left = self._source.broadcast(left, (total.shape[0], depth))
+        right = self._source.broadcast(right, (depth, total.shape[1]))
+        text = f'tl.dot({left}, {right}, {total}, input_precision="{self._dot_precision}")'
+        return self._source.let(text, left, right, total, shape=total.shape)
+
+    def _attend(self, softmax: OnlineSoftmax, places: Places, shape: Shape) -> Value:
+        elements, let, stage = self._elements, self._source.let, softmax.stage
+        dtype, depth = self._nest.dots[stage].dtype, self._tiling.depth_of(stage)
+        hidden, rows = const(-math.inf, "f32"), shape[self._row_axis]
+        zero, per_row = elements.constant(const(0, "f32")), along(self._row_axis, rows)
+        assert softmax.peak.reduction
+        larger = softmax.peak.reduction.data[0]
+
+        def exp(power: Value) -> Value:
+            # The fast one's error is far below the rounding of narrow weights.
+            return elements.apply("exp", "f32", power) if dtype == "f32" else let(f"tl.exp({power})", power)
+
+        with self._sweep(stage.reduced, depth, places) as (loop, span):
+            peak = loop.carry(elements.constant(hidden), per_row)
+            total, result = loop.carry(zero, per_row), loop.carry(zero, shape)
+            scores = elements.guarded(softmax.scores, places | span.places(stage.reduced), [span.live], hidden)
+            scores = self._source.broadcast(scores, along(self._row_axis, rows, depth))
+            new_peak = elements.apply(larger, "f32", peak, self._across_columns(larger, "f32", scores))
+            # While every key so far is masked, shifting by the maximum would make NaN of them.
+            shift = let(f'tl.where({new_peak} == float("-inf"), 0.0, {new_peak})', new_peak)
+            weights = exp(elements.apply("subf", "f32", scores, shift))
+            new_total, rescaled = self._across_columns("addf", "f32", weights), result
+            if loop.steps > 1:
+                decay = exp(elements.apply("subf", "f32", peak, shift))
+                new_total = let(f"tl.fma({total}, {decay}, {new_total})", total, decay, new_total)
+                rescaled = elements.apply("mulf", "f32", result, decay)
+            new_result = self._multiply_add(
+                stage, places, loop, let(f"{weights}.to({TYPES[dtype]})", weights), rescaled
+            )
+            peak, total = loop.update(peak, new_peak), loop.update(total, new_total)
+            result = loop.update(result, new_result)
+
+        # A row with no key at all is NaN in the plain softmax.
+        spoiled = let(f'tl.where({peak} == float("-inf"), float("nan"), 0.0)', peak)
+        total, result = elements.apply("addf", "f32", total, spoiled), elements.apply("addf", "f32", result, spoiled)
+        for fold, value in ((softmax.peak, peak), (softmax.total, total)):
+            if fold and fold.reduction:
+                elements.define(fold.reduction, self._row_places(fold), value)
+        weight = total
+        for op, factor in softmax.scalings:
+            result, weight = (
+                elements.apply(op, "f32", each, elements.value(factor, places)) for each in (result, weight)
+            )
+        return let(f"tl.where({weight} != {weight}, 0.0, {result})", weight, result) if softmax.zeroes_nan else result
+
+
+def looped_count(variables: Sequence[Expr]) -> int:
+    """How many of a window's variables, from the outermost, are left to a loop. The rest are unrolled."""
+    return next(count for count in range(len(variables) + 1) if points(variables[count:]) <= MAX_UNROLLED)

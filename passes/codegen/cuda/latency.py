@@ -1,0 +1,158 @@
+"""A roofline model of a tiled kernel, for choosing with no GPU and for deciding what to measure first on one.
+
+The constants are set so that a BERT-base layer in seven kernels takes about the 29 us that it did on an H100.
+"""
+
+from dataclasses import dataclass
+
+from korch.dialects.expr import points
+from korch.dialects.kernel import Stage
+from korch.dialects.tensor import NUMPY_TYPES
+from korch.passes.codegen.cuda.hardware import WARP_THREADS, Gpu
+from korch.passes.codegen.cuda.nest import columns_of
+from korch.passes.codegen.cuda.tally import StageWork, Work, tally
+from korch.passes.codegen.cuda.tiling import Tiling, blocks
+from korch.passes.codegen.workload import Workload
+from korch.passes.target import Target
+
+_LAUNCH_US = 1.5  # Between two kernels of a graph.
+_ROUND_TRIP_US = 0.5  # Of a load that nothing hides.
+_EXCHANGE_US = 0.07  # Of a reduction across a tile, or of one step of a dot with its barriers.
+_BYTES_PER_CYCLE = 42  # From the second-level cache to one multiprocessor.
+_ACHIEVED = 0.75  # Of any peak rate.
+_WARPS_AT_FULL_RATE = 8
+_MAX_WARPS = 48
+_REGISTERS = 1 << 16
+_SPARE_REGISTERS = 40  # Of a thread, beside those for its tiles.
+
+
+@dataclass
+class Demand:
+    """What one program takes."""
+
+    traffic: float = 0
+    instructions: float = 0
+    tensor_cycles: float = 0
+    waiting_us: float = _ROUND_TRIP_US  # What no amount of bandwidth shortens.
+    stepping_us: float = 0  # The same for the steps of dots, which overlap with their traffic.
+    shared_bytes: float = 0
+    held: int = 0  # The most elements in registers at once.
+
+
+def demand_of(tiling: Tiling, gpu: Gpu, precision: str) -> Demand:
+    return _Counter(tiling, gpu, precision).demand
+
+
+def latency_us(tiling: Tiling, demand: Demand, work: Workload, gpu: Gpu, target: Target) -> float:
+    threads = tiling.warps * WARP_THREADS
+    registers = threads * (_SPARE_REGISTERS + 1.5 * demand.held / threads)
+    fitting = min(_MAX_WARPS / tiling.warps, _REGISTERS / registers, gpu.shared_bytes / (demand.shared_bytes + 1024))
+    queued = blocks(tiling.programs, target.processors)
+    together = max(1, min(int(fitting), queued))
+    waves = blocks(queued, together)
+
+    active = min(tiling.programs, target.processors)
+    bandwidth = min(_BYTES_PER_CYCLE * gpu.cycles_per_us, gpu.cache_bytes_per_us / active)
+    issuing = min(1, 0.1 + together * tiling.warps / _WARPS_AT_FULL_RATE)
+    loading = queued * demand.traffic / bandwidth
+    cycles = demand.tensor_cycles + demand.instructions / (gpu.float_lanes * issuing)
+    computing = queued * cycles / (_ACHIEVED * gpu.cycles_per_us)
+    # Weights are cold. Activations were just written, and stay in the cache if they fit.
+    cold = work.weight_bytes + work.activation_bytes * (work.activation_bytes > gpu.cache_bytes / 2)
+    limits = [loading, computing, waves * demand.stepping_us, cold / (_ACHIEVED * gpu.memory_bytes_per_us)]
+    overlapped = max(limits) + 0.15 * (sum(limits) - max(limits))
+    return _LAUNCH_US + overlapped + demand.waiting_us * (1 + (waves - 1) / together)
+
+
+class _Counter:
+    def __init__(self, tiling: Tiling, gpu: Gpu, precision: str) -> None:
+        self._tiling, self._nest, self._gpu, self._precision = tiling, tiling.nest, gpu, precision
+        self._tiles: dict[Stage | int, tuple[int, int]] = {}  # Of each sweep: their width, and how many.
+        self._staged = 0.0
+        self.demand = Demand(held=tiling.rows)
+        for extent in self._nest.stored:
+            self._tiles[extent] = width, steps = tiling.share(extent)
+            self.demand.waiting_us += (steps - 1) * _ROUND_TRIP_US
+        for stage, work in tally(self._nest).items():  # Readers come first.
+            self._count(stage, work)
+        self.demand.shared_bytes = max(self.demand.shared_bytes, self._staged)
+
+    def _count(self, stage: Stage, work: StageWork) -> None:
+        nest, extent = self._nest, points(columns_of(stage))
+        if nest.softmax and stage in (nest.softmax.peak, nest.softmax.total):
+            self.demand.stepping_us += _EXCHANGE_US * self._tiles[nest.softmax.stage][1]
+            return
+        if work.written:
+            self._add(work.written, *self._tiles[extent])
+        if extent == 1:
+            self._add(work.outer, 1, 1)
+            if work.inner:
+                self._count_fold(stage, work.inner)
+            return
+        evaluated = []
+        for sweep in nest.sweeps[stage]:
+            width, count = self._tiles[sweep]
+            if count > 1 or (width, count) not in evaluated:  # A row that is one tile stays in registers.
+                evaluated.append((width, count))
+                self._add(work.outer, width, count * work.repeats)
+                if sweep in nest.dots:
+                    self._staged += work.outer.held_bytes(self._tiling.rows, width) * min(self._tiling.stages, count)
+        if not work.inner:
+            return
+        for width, count in evaluated:
+            if work.by_column:
+                self._count_dot(stage, work.inner, work.by_column, width, count * work.repeats)
+            else:
+                terms = points(stage.reduced) * count * work.repeats
+                self._add(work.inner, width, terms, extra=1)
+                self.demand.waiting_us += _ROUND_TRIP_US * (terms - 1) / (1 if nest.dots else 12)
+
+    def _add(self, work: Work, width: int, count: int, extra: float = 0) -> None:
+        rows, demand = self._tiling.rows, self.demand
+        demand.traffic += count * work.traffic(rows, width)
+        # A tile smaller than the program is computed by every thread all the same.
+        demand.instructions += (
+            count * max(rows * width, self._tiling.warps * WARP_THREADS) * (work.instructions + extra)
+        )
+        demand.held = max(demand.held, rows * width)
+
+    def _count_fold(self, stage: Stage, inner: Work) -> None:
+        width = self._tiling.width(points(stage.reduced))
+        steps = blocks(points(stage.reduced), width)
+        self._tiles[stage] = width, steps
+        self._add(inner, width, steps, extra=1)
+        is_in_registers = steps == 1 and not self._nest.dots
+        self.demand.waiting_us += _EXCHANGE_US + (0 if is_in_registers else steps * _ROUND_TRIP_US * 0.6)
+
+    def _count_dot(self, stage: Stage, by_row: Work, by_column: Work, width: int, count: int) -> None:
+        tiling, demand, gpu, dot = self._tiling, self.demand, self._gpu, self._nest.dots[stage]
+        rows, depth = tiling.rows, tiling.depth_of(stage)
+        steps = blocks(points(stage.reduced), depth)
+        total = count * steps
+        self._tiles[stage] = depth, total
+        self._add(by_row, depth, total if steps > 1 else 1)
+        demand.traffic += total * by_column.traffic(width, depth)
+        demand.instructions += total * width * depth * by_column.instructions
+        if steps > 1 and len(stage.reduced) > 1 and stage.reduced[-1].extent % depth:
+            demand.instructions += total * rows * depth * 1.5  # Each lane finds its own place in the filter.
+        demand.held = max(demand.held, rows * width + rows * depth * self._nest.feeds_dot(stage))
+
+        height = width if self._nest.row_axis else rows
+        if dot.dtype == "f32" and self._precision != "tf32":
+            rate = gpu.float_lanes * 0.7
+        else:
+            rate = gpu.tensor_multiply_adds / (2 if dot.dtype == "f32" else 1)
+            rate *= 0.55 if gpu.has_wgmma and (height < 64 or tiling.warps < 4) else 1
+        itemsize = NUMPY_TYPES[dot.dtype].itemsize
+        operands = (rows + width) * depth * itemsize
+        demand.tensor_cycles += total * max(rows * width * depth / rate, operands / 128)
+
+        is_pipelined = by_row.is_vectorized and by_column.is_vectorized
+        ahead = max(1, tiling.stages - 1) if is_pipelined else 1
+        is_inner = steps == 1 and self._nest.feeds_dot(stage)
+        demand.stepping_us += (total - 1) * max(_EXCHANGE_US, 0 if is_inner else _ROUND_TRIP_US / ahead)
+        demand.waiting_us += 0.25 + _ROUND_TRIP_US * (count - 1) * (steps > 1)
+        staged = by_row.held_bytes(rows, depth) * (min(tiling.stages, steps) if is_pipelined else 1)
+        staged += by_column.held_bytes(width, depth) * (min(tiling.stages, total) if is_pipelined else 1)
+        self._staged += staged + rows * depth * itemsize * (dot.by_row.op not in ("load", "select"))
+        demand.shared_bytes = max(demand.shared_bytes, min(rows * width * 4, 32 << 10))
