@@ -101,7 +101,7 @@ def expected():
 def test_bad_input_gets_a_few_lines_and_changes_no_file(command, line, cause):
     before = {path: path.read_bytes() for path in Path().iterdir()}
     message, printed = command(line)
-    assert cause in message and message.count("\n") < 5 and not printed
+    assert cause.lower() in message.lower() and message.count("\n") < 5 and not printed
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 

@@ -84,7 +84,8 @@ def summary(plan: Mapping[str, Any]) -> Table:
         stock.append(f"{stock_us / measured_us:.2f}x as long")
     table.add_row("stock IREE", ", ".join(filter(None, [*stock, plan["stock_note"]])) or "not measured")
     if plan["shipped"] == "stock":
-        table.add_row("shipped", "stock IREE's module, because no plan beat it")
+        reason = f"the plan failed: {plan['korch_note']}" if plan["korch_note"] else "no plan beat it"
+        table.add_row("shipped", f"stock IREE's module, because {reason}")
     checked = "not checked" if plan["error"] is None else f"{plan['error']:.1e} (relative L2, to {plan['reference']})"
     table.add_row("error", checked)
     table.add_row("tuning", f"{plan['tuning_s']:.0f} s")
