@@ -25,7 +25,7 @@ def make_model(nodes, inputs, outputs=("y",), constants=None, opset=20):
         [ValueInfoProto(name=name) for name in outputs],
         [numpy_helper.from_array(np.asarray(array), name) for name, array in (constants or {}).items()],
     )
-    return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", opset)])
+    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
 
 
 @dataclass

@@ -8,6 +8,7 @@ from frontend_support import run_stock
 from onnx_cases import CASES, make_model, single
 
 from korch.pipeline.frontends import load_model
+from korch.pipeline.frontends.onnx.read import upgrade
 from korch.pipeline.frontends.onnx.reference import OnnxRunner
 from korch.pipeline.frontends.onnx.specialize import Specializer
 
@@ -30,13 +31,13 @@ def test_the_reference_is_right_where_onnx_tools_are_not(name):
     case.check(model.reference(model.samples))
 
 
-def assert_like_onnxruntime(node, outputs=("y",), **operands):
+def assert_like_onnxruntime(node, outputs=("y",), opset=20, **operands):
     """Apply the rules to constants, which folds them with no compiling. A tuple is the shape of a random operand."""
     rng = np.random.default_rng(0)
     constants = {name: single(rng.normal(size=x)) if isinstance(x, tuple) else x for name, x in operands.items()}
-    model = make_model(node, {}, outputs, constants)
+    model = make_model(node, {}, outputs, constants, opset)
     answers = OnnxRunner(model, []).answer([])
-    for result, answer in zip(Specializer(20).run(model.graph, []), answers, strict=True):
+    for result, answer in zip(Specializer(20).run(upgrade(model).graph, []), answers, strict=True):
         np.testing.assert_allclose(result.array, answer, rtol=1e-4, atol=1e-4, err_msg=node, strict=True)
 
 
@@ -115,3 +116,27 @@ def test_scans_and_determinants():
         assert_like_onnxruntime(node, x=(2, 11, 3), axis=np.array(-2))
     assert_like_onnxruntime("y = Det(x)", x=(3, 5, 5))
     assert_like_onnxruntime("y = Det(x)", x=single([[0, 1, 2], [0, 3, 4], [0, 5, 7]]))
+
+
+@pytest.mark.parametrize(
+    ("opset", "node"),
+    [
+        (7, 'y = Upsample<mode="linear", scales=[1.0, 1.0, 1.5, 2.0]>(x)'),
+        (9, 'y = Upsample<mode="linear">(x, up)'),
+        (9, "y = Upsample(x, up)"),
+        (10, 'y = Resize<mode="linear">(x, up)'),
+        (10, "y = Resize(x, up)"),
+        (10, "y = Resize(x, down)"),
+        (11, 'y = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="floor">(x, none, up)'),
+        (11, "y = Softmax(x)"),
+        (11, "y = LogSoftmax<axis=2>(x)"),
+        (11, "y = Hardmax(x)"),
+        (9, "y = Clip<max=0.5>(x)"),
+        (9, 'y = Pad<pads=[0, 0, 1, 2, 0, 0, 2, 1], mode="reflect">(x)'),
+        (9, "y = Slice<starts=[1], ends=[3], axes=[2]>(x)"),
+        (17, "y = ReduceL2<axes=[1, -1], keepdims=0>(x)"),
+    ],
+)
+def test_old_opsets_keep_their_meaning(opset, node):
+    scales = {"up": single([1, 1, 1.5, 3]), "down": single([1, 1, 0.6, 0.75]), "none": single([])}
+    assert_like_onnxruntime(node, opset=opset, x=(1, 2, 6, 8), **scales)

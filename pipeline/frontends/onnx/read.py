@@ -152,11 +152,24 @@ def default_opset(model: onnx.ModelProto) -> int:
 def upgrade(skeleton: onnx.ModelProto) -> onnx.ModelProto:
     """`skeleton` with its own functions inlined, at an opset that the rules are written for."""
     opset = default_opset(skeleton)
+    if opset < 9 and any(node.op_type == "Scan" for node in skeleton.graph.node):
+        raise KorchError("cannot import Scan of opset 8: ONNX's converter loses its batch axis")
     try:
         if skeleton.functions:
             skeleton = onnx.inliner.inline_local_functions(skeleton)
         if opset < OLDEST_OPSET:
+            # The converter refuses the first of these modes of Resize, and rounds the wrong way in the second.
+            _rename_resize_mode(skeleton, "tf_half_pixel_for_nn", "tf_half_pixel_for_nn (opset 11)")
             skeleton = onnx.version_converter.convert_version(skeleton, OLDEST_OPSET)
+            if opset <= 10:
+                _rename_resize_mode(skeleton, "floor", "opset 10")
     except Exception as error:  # ONNX's C++ tools raise half a dozen unrelated types.
         raise KorchError(f"cannot upgrade the model from opset {opset}: {brief(error)}") from error
     return skeleton
+
+
+def _rename_resize_mode(model: onnx.ModelProto, old: str, new: str) -> None:
+    for node in model.graph.node:
+        for attribute in node.attribute:
+            if node.op_type == "Resize" and attribute.s == old.encode():
+                attribute.s = new.encode()

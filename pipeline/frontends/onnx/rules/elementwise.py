@@ -42,7 +42,10 @@ def log1p(build: Builder, x: Value) -> Value:
 
 
 def expm1(build: Builder, x: Value) -> Value:
-    return build.Mul(build.Tanh(build.Mul(x, 0.5)), build.Add(build.Exp(x), 1))
+    rounded = build.Exp(x)
+    plain = build.Sub(rounded, 1)
+    near_zero = build.Where(build.Equal(rounded, 1), x, build.Mul(plain, build.Div(x, build.Log(rounded))))
+    return build.Where(build.Less(build.Abs(x), 1), near_zero, plain)
 
 
 def softplus(build: Builder, x: Value) -> Value:
@@ -84,6 +87,15 @@ STABLE_FORMS = {
 def stable_form(build: Builder, node: Node) -> Value:
     x = node.inputs[0]
     return build.cast(STABLE_FORMS[node.op_type](build, build.widen(x)), x.dtype)
+
+
+@rule("Tanh")
+def tanh(build: Builder, node: Node) -> Value | None:
+    x = node.inputs[0]
+    if x.dtype != np.float64:  # IREE's CPU target lacks only this one.
+        return None
+    grown = expm1(build, build.Mul(build.Clip(x, -40, 40), 2))
+    return build.Div(grown, build.Add(grown, 2))
 
 
 @rule("Pow")

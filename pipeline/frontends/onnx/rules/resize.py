@@ -32,7 +32,7 @@ def resize(build: Builder, node: Node) -> Value:
         if coordinate_mode == "tf_crop_and_resize":
             outside = outside | along((at < 0) | (at > axis.old_size - 1), axis.index, x.rank)
         if nearest:
-            indices = _round(at, node.get("nearest_mode", "round_prefer_floor"))
+            indices = _round(at, node.get("nearest_mode", "round_prefer_floor"), axis.scale)
             y = build.Gather(y, indices.clip(0, axis.old_size - 1).astype(np.int64), axis=axis.index)
         else:
             y = _interpolate(build, y, axis, *_taps(at, axis, node))
@@ -73,7 +73,7 @@ def _source_coordinates(axis: Axis, mode: str) -> np.ndarray:
     match mode:
         case "asymmetric":
             at = position / axis.scale
-        case "tf_half_pixel_for_nn":
+        case "tf_half_pixel_for_nn (opset 11)":
             at = (position + 0.5) / axis.scale
         case "pytorch_half_pixel" | "align_corners" if axis.new_size == 1:
             at = position
@@ -84,7 +84,7 @@ def _source_coordinates(axis: Axis, mode: str) -> np.ndarray:
         case "tf_crop_and_resize" if axis.new_size == 1:
             at = position + (start + end) / 2 * last
         case "align_corners" | "tf_crop_and_resize":
-            at = start * last + position * (end - start) * last / (exact_size - 1)
+            at = start * last + position * (end - start) * last / (axis.new_size - 1)
         case _:
             raise NotImplementedError(f"coordinate mode {mode!r} is unknown")
     # A coordinate that is whole or half in exact arithmetic must not round to the wrong side.
@@ -92,8 +92,9 @@ def _source_coordinates(axis: Axis, mode: str) -> np.ndarray:
     return np.where(np.abs(at - halves) < 1e-9, halves, at)
 
 
-def _round(at: np.ndarray, mode: str) -> np.ndarray:
+def _round(at: np.ndarray, mode: str, scale: float) -> np.ndarray:
     return {
+        "opset 10": np.ceil(at) if scale < 1 else np.floor(at),
         "floor": np.floor(at),
         "ceil": np.ceil(at),
         "round_prefer_floor": np.ceil(at - 0.5),
