@@ -19,6 +19,7 @@ from korch.passes.codegen.cuda.tiling import MIN_DOT_SIZE, Tiling, blocks
 
 ENTRY = "korch_kernel"
 MAX_UNROLLED = 12
+_ROOMY_TILE = 2048  # The most accumulators in a warp that leave registers for other tiles.
 
 
 def triton_source(tiling: Tiling, precision: str) -> str:
@@ -63,10 +64,20 @@ class _Emitter:
             span = self._indices.span(columns_of(stages[0]), self._column_axis, width, minimum(block, count - 1))
             for stage in stages:
                 places = self._row_places(stage) | span.places(columns_of(stage))
+                if stage in self._nest.dots:
+                    self._load_epilogue(stage, places, width)
                 for store in stage.stores:
                     if store.tensor in self._nest.kernel.outputs:
                         value = self._elements.value(store.value, places)
                         self._elements.store(store.target, value, places, [within(block, 0, count)])
+
+    def _load_epilogue(self, stage: Stage, places: Places, width: int) -> None:
+        """A bias or a residual that is asked for before the dot's loop has arrived by its end."""
+        has_room = self._tiling.rows * width <= _ROOMY_TILE * self._tiling.warps
+        for access in stage.loads:
+            is_after = access.vars.isdisjoint(stage.reduced) and access.data not in self._nest.producers
+            if is_after and has_room:
+                self._elements.value(access, places)
 
     @contextmanager
     def _sweep(self, variables: Sequence[Expr], width: int, places: Places) -> Iterator[tuple[Loop, Span]]:

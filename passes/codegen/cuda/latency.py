@@ -15,13 +15,16 @@ from korch.passes.codegen.cuda.tiling import Tiling, blocks
 from korch.passes.codegen.workload import Workload
 from korch.passes.target import Target
 
-_LAUNCH_US = 1.5  # Between two kernels of a graph.
+_LAUNCH_US = 1.3  # Between two kernels of a graph.
+_START_US = 0.03  # Between two programs on one multiprocessor.
 _ROUND_TRIP_US = 0.5  # Of a load that nothing hides.
 _EXCHANGE_US = 0.07  # Of a reduction across a tile, or of one step of a dot with its barriers.
-_BYTES_PER_CYCLE = 42  # From the second-level cache to one multiprocessor.
+_BYTES_PER_CYCLE = 48  # From the second-level cache to one multiprocessor.
+_NOT_OVERLAPPED = 0.1  # Of the time that each lesser limit takes.
 _ACHIEVED = 0.75  # Of any peak rate.
 _WARPS_AT_FULL_RATE = 8
 _MAX_WARPS = 48
+_MAX_PROGRAMS = 16
 _REGISTERS = 1 << 16
 _SPARE_REGISTERS = 40  # Of a thread, beside those for its tiles.
 
@@ -48,7 +51,7 @@ def latency_us(tiling: Tiling, demand: Demand, work: Workload, gpu: Gpu, target:
     registers = threads * (_SPARE_REGISTERS + 1.5 * demand.held / threads)
     fitting = min(_MAX_WARPS / tiling.warps, _REGISTERS / registers, gpu.shared_bytes / (demand.shared_bytes + 1024))
     queued = blocks(tiling.programs, target.processors)
-    together = max(1, min(int(fitting), queued))
+    together = max(1, min(int(fitting), queued, _MAX_PROGRAMS))
     waves = blocks(queued, together)
 
     active = min(tiling.programs, target.processors)
@@ -59,9 +62,11 @@ def latency_us(tiling: Tiling, demand: Demand, work: Workload, gpu: Gpu, target:
     computing = queued * cycles / (_ACHIEVED * gpu.cycles_per_us)
     # Weights are cold. Activations were just written, and stay in the cache if they fit.
     cold = work.weight_bytes + work.activation_bytes * (work.activation_bytes > gpu.cache_bytes / 2)
-    limits = [loading, computing, waves * demand.stepping_us, cold / (_ACHIEVED * gpu.memory_bytes_per_us)]
-    overlapped = max(limits) + 0.15 * (sum(limits) - max(limits))
-    return _LAUNCH_US + overlapped + demand.waiting_us * (1 + (waves - 1) / together)
+    fetching = cold / (_ACHIEVED * gpu.memory_bytes_per_us)
+    exposed = waves if together == 1 else 1  # Otherwise one program works while another waits.
+    waiting = waves * demand.stepping_us + (waves - exposed) * demand.waiting_us
+    limits = [loading, computing, fetching, waiting, queued * _START_US]
+    return _LAUNCH_US + exposed * demand.waiting_us + max(limits) + _NOT_OVERLAPPED * (sum(limits) - max(limits))
 
 
 class _Counter:

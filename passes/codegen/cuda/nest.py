@@ -165,7 +165,7 @@ def _single_nest(kernel: Kernel) -> Nest:
         stage = replace(stage, rows=(*product.batch, *product.m))
         tiled = tuple(range(len(product.batch), len(stage.rows)))
         return Nest(kernel, (stage,), tiled, {stage: Dot(*_operands(kernel, product))})
-    rows = axes if stage.reduction and not _is_window(stage) else _transposed_rows(stage, axes)
+    rows = axes if stage.reduction and not _is_window(stage) else _map_rows(stage, axes)
     return Nest(kernel, (replace(stage, rows=rows),), tuple(range(len(rows))), {})
 
 
@@ -186,8 +186,12 @@ def _is_window(stage: Stage) -> bool:
     return not is_along_memory and (points(stage.axes) >= _MANY_OUTPUTS or (slides and count <= _LARGE_WINDOW))
 
 
-def _transposed_rows(stage: Stage, axes: tuple[Expr, ...]) -> tuple[Expr, ...]:
-    """Rows that end in the axis along which a large operand lies in memory, when that is not the output's last."""
+def _map_rows(stage: Stage, axes: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    """None, as a rule. For a transpose they end in the axis along which the operand lies in memory."""
+    lookups = loads(*(index for access in stage.loads for index in access.args))
+    gathered = {variable for lookup in lookups for variable in lookup.vars}
+    if not gathered.isdisjoint(axes) and axes[-1] not in gathered:  # One lookup then serves a whole row.
+        return axes[: 1 + max(position for position, axis in enumerate(axes) if axis in gathered)]
     for access in [*stage.loads, *(store.target for store in stage.stores)]:
         if axes and points(access.vars) * 4 >= points(axes) and stride_of(access, axes[-1]) > 2:
             for position, axis in enumerate(axes):

@@ -20,6 +20,11 @@ def _longest_sweep(nest: Nest) -> int:
     return max([*nest.stored, *(points(stage.reduced) for stage in nest.folds)])
 
 
+def _tuned_extents(nest: Nest) -> set[int]:
+    """The lengths of the sweeps whose tiles are `columns` wide."""
+    return (nest.dot_extents - nest.resident) & {*nest.stored, *(points(stage.reduced) for stage in nest.folds)}
+
+
 def space_of(nest: Nest) -> dict[str, list[int]]:
     rows = power_of_two(nest.row_count)
     if not nest.dots:
@@ -28,7 +33,7 @@ def space_of(nest: Nest) -> dict[str, list[int]]:
             "columns": _powers(1, min(power_of_two(_longest_sweep(nest)), _MAX_TILE)),
             "warps": _powers(1, 16),
         }
-    columns = power_of_two(max(nest.dot_extents - nest.resident, default=1))
+    columns = power_of_two(max(_tuned_extents(nest), default=1))
     depth = power_of_two(max(points(stage.reduced) for stage in nest.dots))
     return {
         "rows": _powers(MIN_DOT_SIZE, min(max(rows, 64), 256)),
@@ -54,7 +59,7 @@ def _plain_proposals(nest: Nest, space: dict[str, list[int]]) -> Iterator[dict[s
         tiles = [(size // min(most_columns, side), side) for size, side in ((256, 16), (1024, 32), (4096, 64))]
         tiles.append((1, 1024))
     else:
-        tiles = [(1, size) for size in (128, 512, 1024, 2048)]
+        tiles = [(1, size) for size in (256, 512, 1024, 2048)]
     for rows, columns in tiles:
         rows, columns = min(rows, most_rows), min(columns, most_columns)
         warps = min(16, max(rows * columns // (8 * WARP_THREADS), min(2, blocks(rows * columns, 128))))
@@ -72,7 +77,7 @@ def _dot_proposals(
         width = max(power_of_two(width) if width else 0, min(columns, power_of_two(points(columns_of(last)))))
         programs = nest.batch_count * blocks(nest.row_count, rows) * blocks(nest.split_extent, columns)
         # With few programs each has a multiprocessor to itself, and only depth hides the latency of its loads.
-        budget = shared_bytes * (0.45 if programs > processors else 0.8)
+        budget = shared_bytes * (0.45 if programs > processors and rows * width < _MAX_TILE else 0.8)
         deepest = 64 if nest.softmax and rows > 32 else (128 if itemsize == 4 else 256)
         fitting = [
             each for each in space["depth"] if each <= deepest and 3 * (rows + width) * each * itemsize <= budget
