@@ -222,6 +222,7 @@ def maximum(left: Expr | int, right: Expr | int) -> Expr:
     return _extreme("max", as_index(left), as_index(right))
 
 
+@lru_cache(maxsize=1 << 16)
 def _extreme(op: str, left: Expr, right: Expr) -> Expr:
     gap = left - right
     if gap.high <= 0 or gap.low >= 0:
@@ -235,7 +236,7 @@ def _extreme(op: str, left: Expr, right: Expr) -> Expr:
 
 
 def clamp(index: Expr, low: int, high: int) -> Expr:
-    return minimum(maximum(index, low), high)
+    return index if low <= index.low and index.high <= high else minimum(maximum(index, low), high)
 
 
 def flatten(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:

@@ -119,7 +119,10 @@ class Primitive:
 
     def at(self, indices: Sequence[Expr]) -> Expr:
         """The body's value at an element."""
-        return substitute(self.body, {axis: index for axis, index in zip(self.axes, indices) if axis.op == "var"})
+        return substitute(
+            self.body,
+            {axis: index for axis, index in zip(self.axes, indices) if axis.op == "var" and axis is not index},
+        )
 
     def read(self) -> Expr:
         """A load of the output at the primitive's own axes."""

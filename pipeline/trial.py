@@ -1,5 +1,7 @@
 """What a worker does with one implementation of a kernel: compile it, check it and time it."""
 
+import itertools
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +15,7 @@ from korch.dialects.expr import axes_of
 from korch.dialects.kernel import Kernel
 from korch.dialects.primitive import Primitive
 from korch.dialects.scalar import load
-from korch.dialects.tensor import NUMPY_TYPES, Tensor, is_float
+from korch.dialects.tensor import NUMPY_TYPES, Tensor
 from korch.dialects.writer import value_name
 from korch.passes.candidates.forming import place
 from korch.passes.codegen.generator import Implementation
@@ -30,10 +32,10 @@ Function = Callable[[list[object]], object]
 
 _CALL_US = 1000  # A short kernel is repeated within a call for about this long, to drown the call's own cost.
 _MAX_REPEATS = 64
-_COLD_BYTES = 1 << 18  # Weights of this size are taken from a pool that no cache holds, as in a whole model.
-_POOL_BYTES = 192 << 20
-_SECONDS, _MIN_CALLS, _MAX_CALLS = 0.03, 5, 25
-_GUARD_BYTES = 4096  # Poison on both sides of an output shows a store out of bounds.
+_COLD_BYTES = 1 << 18  # Weights of this size are timed where no cache holds them, as in a whole model.
+_CACHE_BYTES = 96 << 20  # More than any cache that a core or a GPU can use.
+_TIMING_US, _MIN_CALLS, _MAX_CALLS = 25_000, 5, 21
+_GUARD = 1024  # Elements of poison after an output, which show a store out of bounds.
 
 
 @dataclass(frozen=True)
@@ -85,20 +87,20 @@ def run(job: Run) -> Outcome:
     kernel, device = job.kernel, _open(job.device)
     inputs = make_inputs(kernel, np.random.default_rng(0))
     views = [hal.upload(device, array) for array in inputs]
-    guarded = [hal.upload(device, _guarded_poison(tensor)) for tensor in kernel.outputs]
-    storage = [view.get_buffer().create_view(_GUARD_BYTES, out.nbytes) for view, out in zip(guarded, kernel.outputs)]
+    guarded = [hal.upload(device, poison(replace(out, shape=(out.size + _GUARD,)))) for out in kernel.outputs]
+    storage = [view.get_buffer() for view in guarded]
     functions = [_load(job.code, job.device)]
-    functions[0]([*views, *storage])
+    ((first_us,),) = _take_turns(functions, [[*views, *storage]], 1)
     found = [hal.download(device, view, NUMPY_TYPES[out.dtype]) for view, out in zip(guarded, kernel.outputs)]
     if fault := _fault(job, inputs, found):
         return Outcome(None, f"wrong result: {fault}")
 
     if job.rival:
         functions.append(_load(job.rival[0], job.device))
-    pool = _weight_pool(job.device)
-    samples = _take_turns(functions, lambda: [*map(pool.cold, kernel.inputs, views), *storage])
     call_us, launch_us = _overheads_us(job.device)
-    latencies = np.maximum((samples - call_us) / job.repeats, launch_us)
+    calls = int(np.clip(_TIMING_US / first_us, _MIN_CALLS, _MAX_CALLS))
+    arguments = [[*each, *storage] for each in _with_cold_weights(job, inputs, views, calls * len(functions))]
+    latencies = np.maximum((_take_turns(functions, arguments, calls) - call_us) / job.repeats, launch_us)
     if job.rival:
         ratios = latencies[0] / latencies[1]
         return Outcome(job.rival[1] * float(np.median(ratios)), noise=_noise(ratios))
@@ -113,32 +115,56 @@ def _load(code: bytes, device: Device) -> Function:
     return hal.Program(hal.open_module(code), _open(device)).function("trial")
 
 
-def _guarded_poison(tensor: Tensor) -> np.ndarray:
-    return poison(replace(tensor, shape=(tensor.size * (tensor.nbytes + 2 * _GUARD_BYTES) // tensor.nbytes,)))
-
-
 def _fault(job: Run, inputs: Sequence[np.ndarray], guarded: Sequence[np.ndarray]) -> str | None:
     outputs = []
     for tensor, array in zip(job.kernel.outputs, guarded):
-        margin = _GUARD_BYTES // array.itemsize
-        untouched = poison(replace(tensor, shape=(margin,))).tobytes()
-        if array[:margin].tobytes() != untouched or array[-margin:].tobytes() != untouched:
+        if array[tensor.size :].tobytes() != poison(replace(tensor, shape=(_GUARD,))).tobytes():
             return "it stores outside its output"
-        outputs.append(array[margin:-margin].reshape(tensor.shape))
+        outputs.append(array[: tensor.size].reshape(tensor.shape))
     return find_fault(job.kernel, inputs, outputs, job.device.target.precision)
 
 
-def _take_turns(functions: Sequence[Function], arguments: Callable[[], list[object]]) -> np.ndarray:
+def _with_cold_weights(job: Run, inputs: Sequence[np.ndarray], views: list[object], calls: int) -> list[list[object]]:
+    """Arguments for successive calls. Each has its own copy of the large weights, until those overflow the cache."""
+    is_cold = [tensor.constant and _COLD_BYTES <= tensor.nbytes <= _CACHE_BYTES for tensor in job.kernel.inputs]
+    size = sum(array.nbytes for array, cold in zip(inputs, is_cold) if cold)
+    if not size:
+        return [views]
+    device = _open(job.device)
+    copies = [
+        [hal.upload(device, array) if cold else view for array, view, cold in zip(inputs, views, is_cold)]
+        for _ in range(min(calls, math.ceil(_CACHE_BYTES / size)))
+    ]
+    _evict(job.device)()
+    return copies
+
+
+@cache
+def _evict(device: Device) -> Callable[[], object]:
+    """A call that pushes everything else out of the device's caches."""
+    function, arguments = _copier(device, _CACHE_BYTES // 8, 1)
+    return lambda: function(arguments)
+
+
+def _copier(device: Device, size: int, repeats: int) -> tuple[Function, list[object]]:
+    source, copy = Tensor(0, (size,), "f32"), Tensor(1, (size,), "f32")
+    kernel = place([Primitive(copy, load(source, axes_of(copy.shape)))], [copy]).kernel
+    generator = next(iter(generators(device.target).values()))
+    code = build(Build(kernel, Implementation.of(generator.name, generator.seeds(kernel)[0]), device, repeats))
+    if isinstance(code, str):
+        raise CompileError(code)
+    first, second = (hal.upload(_open(device), np.ones(size, np.float32)) for _ in range(2))
+    return _load(code, device), [first, second.get_buffer()]
+
+
+def _take_turns(functions: Sequence[Function], arguments: Sequence[list[object]], calls: int) -> np.ndarray:
     """Microseconds, by function and call."""
-    rounds: list[list[float]] = []
-    end = time.perf_counter() + _SECONDS * len(functions)
-    while len(rounds) < _MIN_CALLS or (len(rounds) < _MAX_CALLS and time.perf_counter() < end):
-        rounds.append([])
-        for function in functions:
-            given, start = arguments(), time.perf_counter()
-            function(given)
-            rounds[-1].append((time.perf_counter() - start) * 1e6)
-    return np.transpose(rounds)
+    times, supply = np.empty((len(functions), calls)), itertools.cycle(arguments)
+    for call, (number, function) in itertools.product(range(calls), enumerate(functions)):
+        start = time.perf_counter()
+        function(next(supply))
+        times[number, call] = (time.perf_counter() - start) * 1e6
+    return times
 
 
 def _noise(samples: np.ndarray) -> float:
@@ -149,34 +175,7 @@ def _noise(samples: np.ndarray) -> float:
 @cache
 def _overheads_us(device: Device) -> tuple[float, float]:
     """What a call costs beside its dispatches, and what the smallest dispatch costs."""
-    source, copy = Tensor(0, (8,), "f32"), Tensor(1, (8,), "f32")
-    kernel = place([Primitive(copy, load(source, axes_of(copy.shape)))], [copy]).kernel
-    generator = next(iter(generators(device.target).values()))
-    implementation = Implementation.of(generator.name, generator.seeds(kernel)[0])
-    codes = [build(Build(kernel, implementation, device, repeats)) for repeats in (1, _MAX_REPEATS + 1)]
-    functions = [_load(code, device) for code in codes if isinstance(code, bytes)]
-    data = [hal.upload(_open(device), np.zeros(8, np.float32)) for _ in range(2)]
-    samples = np.hstack([_take_turns(functions, lambda: [data[0], data[1].get_buffer()]) for _ in range(4)])
-    once_us, many_us = np.quantile(samples, 0.2, axis=1)
+    (once, arguments), (many, _) = (_copier(device, 8, repeats) for repeats in (1, _MAX_REPEATS + 1))
+    once_us, many_us = np.quantile(_take_turns([once, many], [arguments], 100), 0.2, axis=1)
     launch_us = max(float(many_us - once_us) / _MAX_REPEATS, 0.1)
     return float(once_us) - launch_us, launch_us
-
-
-class _WeightPool:
-    def __init__(self, device: Device) -> None:
-        # Finite and normal as any float type.
-        pattern = np.resize(np.random.default_rng(0).integers(0x2C00, 0x3800, 4099, np.uint16), _POOL_BYTES // 2)
-        self._buffer = hal.upload(_open(device), pattern).get_buffer()
-        self._next = 0
-
-    def cold(self, tensor: Tensor, view: rt.HalBufferView) -> rt.HalBufferView:
-        """For large weights, memory of the same size that has not been touched for long."""
-        if not tensor.constant or not is_float(tensor.dtype) or not _COLD_BYTES <= tensor.nbytes <= _POOL_BYTES // 4:
-            return view
-        start = self._next if self._next + tensor.nbytes <= _POOL_BYTES else 0
-        self._next = start + -(-tensor.nbytes // _GUARD_BYTES) * _GUARD_BYTES
-        kind = hal.element_type(NUMPY_TYPES[tensor.dtype])
-        return rt.HalBufferView(self._buffer.create_view(start, tensor.nbytes), tensor.shape, kind)
-
-
-_weight_pool = cache(_WeightPool)

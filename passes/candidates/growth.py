@@ -10,9 +10,9 @@ from korch.dialects.tensor import Tensor
 from korch.passes.candidates.forming import Placement, place
 
 _MAX_SIDE_OUTPUTS = 2
-_MAX_RECOMPUTED = 4
+_MAX_RECOMPUTED = 3
 _MAX_BUFFERS = 24  # IREE binds at most 32 to a dispatch.
-_MAX_PER_ROOT = 96
+_MAX_PER_ROOT = 48
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Candidate:
 class _Growing:
     members: tuple[Primitive, ...]  # Each ranks below the next.
     outputs: tuple[Tensor, ...]
-    recomputed: int = 0
+    recomputed: tuple[Tensor, ...] = ()  # Members that another kernel may have to compute too.
 
 
 class CandidateGrower:
@@ -39,6 +39,7 @@ class CandidateGrower:
         self._max_primitives = max_primitives
         self._readers = graph.consumers()
         self._results = set(graph.results)
+        self._tied = set(filter(self._is_tied, graph.producers))
 
     def __iter__(self) -> Iterator[Candidate]:
         for root in self._graph.primitives():
@@ -60,15 +61,15 @@ class CandidateGrower:
                 if is_alone or self._is_complete(placement):
                     count += 1
                     yield Candidate(growing.members, placement)
-                if len(growing.members) < self._max_primitives:
+                if len(growing.members) < self._max_primitives and root.output not in self._tied:
                     larger += self._grow(growing, placement)
             # Where branches multiply, the sets that leave the least in memory go on.
-            larger.sort(key=lambda each: (each.recomputed + len(each.outputs), -each.members[0].output.size))
+            larger.sort(key=lambda each: (len(each.recomputed) + len(each.outputs), -each.members[0].output.size))
             level = larger[: max(_MAX_PER_ROOT - count, _MAX_PER_ROOT // 4) // 2]
 
     def _is_complete(self, placement: Placement) -> bool:
         lowest = min(map(self._rank, placement.outputs))
-        return all(self._rank(each) < lowest and not self._is_tied(each) for each in placement.inputs)
+        return all(self._rank(each) < lowest and each not in self._tied for each in placement.inputs)
 
     def _rank(self, tensor: Tensor) -> int:
         return -1 if tensor.constant else self._graph.ranks[tensor]
@@ -76,7 +77,7 @@ class CandidateGrower:
     def _is_tied(self, tensor: Tensor) -> bool:
         """Whether its only reader adds a bias, scales a sum or the like, which is free in the kernel that writes it."""
         readers = self._readers[tensor]
-        if tensor.constant or tensor in self._results or tensor not in self._graph.producers or len(readers) != 1:
+        if tensor.constant or tensor in self._results or len(readers) != 1:
             return False
         accesses = [access for access in readers[0].loads if not access.data.constant]
         is_plain = readers[0].kind == "elementwise" and len(accesses) == 1
@@ -94,23 +95,22 @@ class CandidateGrower:
                 for producer in self._graph.producers.get(tensor, ()):
                     if _is_worth_chaining(producer, growing.members):
                         yield from self._with(growing, producer, inputs)
-            if self._is_tied(tensor) or self._rank(tensor) > lowest_output:
+            if tensor in self._tied or self._rank(tensor) > lowest_output:
                 return  # Leaving this one out would make every larger set incomplete.
 
     def _with(self, growing: _Growing, producer: Primitive, inputs: list[Tensor]) -> Iterator[_Growing]:
         members, tensor = (producer, *growing.members), producer.output
-        if not self._is_read_outside(tensor, members, inputs):
+        computed = {member.output for member in members}.difference(growing.recomputed)
+        if not self._is_read_outside(tensor, computed, self._rank(members[-1].output), inputs):
             yield _Growing(members, growing.outputs, growing.recomputed)
             return
         if tensor == inputs[0] and len(growing.outputs) <= _MAX_SIDE_OUTPUTS and not producer.is_view:
             yield _Growing(members, (tensor, *growing.outputs), growing.recomputed)
-        if not producer.reduced and growing.recomputed < _MAX_RECOMPUTED:
-            yield _Growing(members, growing.outputs, growing.recomputed + (not producer.is_view))
+        if _is_worth_recomputing(producer) and len(growing.recomputed) < _MAX_RECOMPUTED:
+            yield _Growing(members, growing.outputs, (tensor, *growing.recomputed))
 
-    def _is_read_outside(self, tensor: Tensor, members: tuple[Primitive, ...], inputs: list[Tensor]) -> bool:
+    def _is_read_outside(self, tensor: Tensor, computed: set[Tensor], last: int, inputs: list[Tensor]) -> bool:
         """Readers that only serve other ways to compute the members do not count."""
-        computed = {member.output for member in members}
-        last = self._rank(members[-1].output)
         pending, seen = [tensor], {tensor}
         while pending:
             current = pending.pop()
@@ -120,6 +120,12 @@ class CandidateGrower:
             seen |= outside
             pending += outside
         return False
+
+
+def _is_worth_recomputing(primitive: Primitive) -> bool:
+    """Never a reduction, nor work that reads much more than it would write."""
+    read = sum(tensor.size for tensor in primitive.inputs if not tensor.constant)
+    return not primitive.reduced and (primitive.kind == "layout" or read < 2 * primitive.output.size)
 
 
 def _is_worth_chaining(producer: Primitive, members: tuple[Primitive, ...]) -> bool:

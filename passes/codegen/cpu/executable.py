@@ -115,5 +115,5 @@ def _allocate_scratch(out: Emitter, plan: Schedule, fixed: Expr, rows: Share | N
         row_size = tensor.size // math.prod(shape)
         size = row_size * (rows.longest if rows else shape[1])
         kind = f"memref<{size}x{memory_type(tensor.dtype)}>"
-        name = out.emit(f"memref.alloca() {{alignment = {_ALIGNMENT}}} : {kind}")
+        name = out.emit(f"memref.alloca() alignment = {_ALIGNMENT} : {kind}")
         out.buffers[flat_tensor(tensor)] = Buffer(name, kind, size, first_row * row_size)
