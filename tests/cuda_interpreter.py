@@ -65,6 +65,9 @@ def _mends(arrays):
     def cast(builder, source, dtype):
         return TensorHandle(source.data.astype(numpy_type(dtype.scalar)), dtype.scalar)
 
+    def splat(builder, tile_type, scalar):  # The interpreter's own makes floats of a comparison of two floats.
+        return TensorHandle(np.full(tile_type.shape, scalar.data[0]), tile_type.scalar)
+
     def dot(builder, left, right, total, *_):
         assert min(*left.data.shape, *right.data.shape) >= 16
         return TensorHandle(left.data.astype("f4") @ right.data.astype("f4") + total.data, tl.float32)
@@ -82,6 +85,7 @@ def _mends(arrays):
     return [
         (interpreter, "_get_np_dtype", numpy_type),
         (builder, "cast_impl", cast),
+        (builder, "create_splat", splat),
         (builder, "create_dot", dot),
         (builder, "create_maxnumf", lambda self, x, y: self.binary_op(x, y, np.fmax)),
         (builder, "create_minnumf", lambda self, x, y: self.binary_op(x, y, np.fmin)),

@@ -1,4 +1,4 @@
-"""The GPUs that we generate code for. Rates are the vendor's peaks, for one multiprocessor unless they say otherwise."""
+"""The GPUs that we generate code for. Rates are rough peaks, for one multiprocessor unless they say otherwise."""
 
 from dataclasses import dataclass
 

@@ -76,8 +76,8 @@ class _Counter:
         self._staged = 0.0
         self.demand = Demand(held=tiling.rows)
         for extent in self._nest.stored:
-            self._tiles[extent] = width, steps = tiling.share(extent)
-            self.demand.waiting_us += (steps - 1) * _ROUND_TRIP_US
+            self._tiles[extent] = tiling.share(extent)
+            self.demand.waiting_us += (self._tiles[extent][1] - 1) * _ROUND_TRIP_US
         for stage, work in tally(self._nest).items():  # Readers come first.
             self._count(stage, work)
         self.demand.shared_bytes = max(self.demand.shared_bytes, self._staged)
