@@ -1,9 +1,8 @@
 """Timing an optimized module beside stock IREE and the model's own frameworks."""
 
-import hashlib
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +11,8 @@ import numpy as np
 from korch.dialects.errors import KorchError
 from korch.pipeline.cache import Cache
 from korch.pipeline.check.module import Judge
-from korch.pipeline.compiler import IREE_VERSION, CompileError, bytecode, iree_compile
+from korch.pipeline.compiler import bytecode
+from korch.pipeline.contest import Contest
 from korch.pipeline.devices import Device
 from korch.pipeline.frontends.model import Model
 from korch.pipeline.runtime import Module, describe
@@ -39,7 +39,7 @@ _FLAGS = {
 _DEFAULT = "default"
 _FLAG_SETS = {"cpu": ("DT EARLY", "O3 DT NHWC", "O3 DT NHWC IM2COL", "O3 DT EARLY IM2COL"), "cuda": ("O3",)}
 # With its default limit, IREE refuses many of its own kernels.
-_TARGET_FLAGS = {"cpu": ("--iree-llvmcpu-stack-allocation-limit=262144",), "cuda": ()}
+_TARGET_FLAGS: dict[str, tuple[str, ...]] = {"cpu": ("--iree-llvmcpu-stack-allocation-limit=262144",), "cuda": ()}
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def bench(model: Model, ours: Module, device: Device, cache: Cache, seconds: flo
             rivals[name] = _Rival(None, str(error))
 
     calls = {name: rival.call for name, rival in rivals.items() if rival.call}
-    timings = take_turns(calls, seconds, progress=partial(progress, "timing"))
+    timings = take_turns(calls, seconds, progress=partial(progress, "Timing"))
     results = []
     for name, rival in rivals.items():
         if rival.call is None:
@@ -103,13 +103,19 @@ def _stock_rivals(
     model: Model, device: Device, threads: int, judge: Judge, workers: Workers, cache: Cache, progress: Progress
 ) -> dict[str, _Rival]:
     """Each module first runs in a worker, because it may crash or hang. The best is the fastest that is right."""
-    compiled = _compile_stock(model, device, workers, cache, progress)
-    faults = {name: each for name, each in compiled.items() if isinstance(each, str)}
+    progress("Compiling stock IREE", 0, 0)
+    backend = device.target.backend
+    flags = {_DEFAULT: _TARGET_FLAGS[backend]}
+    flags |= {name: (*flags[_DEFAULT], *map(_FLAGS.__getitem__, name.split())) for name in _FLAG_SETS[backend]}
+    describe(model.module.operation, model.inputs, model.outputs, device)
+    sources = dict.fromkeys(flags, bytecode(model.module.operation))
+    compiled = Contest(device, workers, cache, model.samples).compile(sources, flags, COMPILE_LIMIT_S)
+    faults = {name: f"does not compile: {each}" for name, each in compiled.items() if isinstance(each, str)}
     modules = {name: each for name, each in compiled.items() if isinstance(each, bytes)}
     names, ranks = list(modules), {}
     jobs = [(modules[name], threads, model.samples) for name in names]
     for done, (index, outcome) in enumerate(workers.map(_try_out, jobs, timeout_s=TRIAL_LIMIT_S, alone=True), 1):
-        progress("trying stock IREE", done, len(jobs))
+        progress("Trying stock IREE", done, len(jobs))
         if isinstance(outcome, Failure):
             faults[names[index]] = f"does not run: {outcome.reason}"
         else:
@@ -121,37 +127,6 @@ def _stock_rivals(
         return _Rival(partial(Module(modules[name], threads=threads).run, model.samples), flags=name)
 
     return {STOCK: rival(_DEFAULT), BEST_STOCK: rival(min(ranks, key=ranks.__getitem__, default=_DEFAULT))}
-
-
-def _compile_stock(
-    model: Model, device: Device, workers: Workers, cache: Cache, progress: Progress
-) -> Mapping[str, bytes | str]:
-    """For each set of flags, the module or why there is none."""
-    describe(model.module.operation, model.inputs, model.outputs, device)
-    source = bytecode(model.module.operation)
-    backend = device.target.backend
-    flags = {_DEFAULT: (*device.flags, *_TARGET_FLAGS[backend])}
-    flags |= {name: (*flags[_DEFAULT], *map(_FLAGS.__getitem__, name.split())) for name in _FLAG_SETS[backend]}
-    digest = hashlib.sha256(source).hexdigest()
-    keys = {name: f"stock:{IREE_VERSION}:{device.name}:{digest}:{' '.join(each)}" for name, each in flags.items()}
-
-    found: dict[str, bytes | str] = {name: code for name, key in keys.items() if (code := cache.get_blob(key))}
-    missing = [name for name in flags if name not in found]
-    jobs = [(source, flags[name]) for name in missing]
-    progress("compiling stock IREE", len(found), len(flags))
-    for index, outcome in workers.map(_compile, jobs, timeout_s=COMPILE_LIMIT_S, alone=False):
-        found[missing[index]] = f"does not compile: {outcome.reason}" if isinstance(outcome, Failure) else outcome
-        if isinstance(outcome, bytes):
-            cache.put_blob(keys[missing[index]], outcome)
-        progress("compiling stock IREE", len(found), len(flags))
-    return found
-
-
-def _compile(job: tuple[bytes, Sequence[str]]) -> bytes | str:
-    try:
-        return iree_compile(*job)
-    except CompileError as error:
-        return str(error)
 
 
 def _try_out(job: tuple[bytes, int, Sequence[np.ndarray]]) -> tuple[float, list[np.ndarray]]:

@@ -50,16 +50,21 @@ class Contest:
     cache: Cache
     inputs: Sequence[np.ndarray]
 
-    def compile(self, sources: Mapping[str, bytes]) -> dict[str, bytes | str]:
-        salt = f"{IREE_VERSION}{self.device.flags}{self.device.name}{self.device.features}"
-        keys = {
-            name: f"module:{hashlib.sha256(source).hexdigest()}:{hashlib.sha256(salt.encode()).hexdigest()}"
-            for name, source in sources.items()
-        }
+    def compile(
+        self,
+        sources: Mapping[str, bytes],
+        extra_flags: Mapping[str, Sequence[str]] | None = None,
+        limit_s: float = _COMPILE_LIMIT_S,
+    ) -> dict[str, bytes | str]:
+        flags = {name: (*self.device.flags, *(extra_flags or {}).get(name, ())) for name in sources}
+        keys = {}
+        for name, source in sources.items():
+            salt = f"{IREE_VERSION}{flags[name]}{self.device.name}{self.device.features}"
+            keys[name] = f"module:{hashlib.sha256(source).hexdigest()}:{hashlib.sha256(salt.encode()).hexdigest()}"
         codes: dict[str, bytes | str] = {name: code for name in sources if (code := self.cache.get_blob(keys[name]))}
         names = [name for name in sources if name not in codes]
-        jobs = [(sources[name], self.device.flags) for name in names]
-        for index, code in self.workers.map(_compile, jobs, timeout_s=_COMPILE_LIMIT_S, alone=False):
+        jobs = [(sources[name], flags[name]) for name in names]
+        for index, code in self.workers.map(_compile, jobs, timeout_s=limit_s, alone=False):
             codes[names[index]] = code.reason if isinstance(code, Failure) else code
             if isinstance(code, bytes):
                 self.cache.put_blob(keys[names[index]], code)
