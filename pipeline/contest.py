@@ -61,7 +61,7 @@ class Contest:
         for name, source in sources.items():
             salt = f"{IREE_VERSION}{flags[name]}{self.device.name}{self.device.features}"
             keys[name] = f"module:{hashlib.sha256(source).hexdigest()}:{hashlib.sha256(salt.encode()).hexdigest()}"
-        codes: dict[str, bytes | str] = {name: code for name in sources if (code := self.cache.get_blob(keys[name]))}
+        codes: dict[str, bytes | str] = {name: blob for name in sources if (blob := self.cache.get_blob(keys[name]))}
         names = [name for name in sources if name not in codes]
         jobs = [(sources[name], flags[name]) for name in names]
         for index, code in self.workers.map(_compile, jobs, timeout_s=limit_s, alone=False):
