@@ -4,7 +4,7 @@ import math
 
 from korch.dialects.expr import Expr, extents, flatten, minimum, points, unflatten, var
 from korch.dialects.primitive import Contraction, Primitive, reads_only_constants
-from korch.dialects.scalar import apply, convert, offset_of, reduce, substitute
+from korch.dialects.scalar import apply, convert, offset_of, reduce, substitute, transform
 from korch.passes.rewrite.builder import Rewriter
 
 _CPU_PANEL = 16  # Columns side by side: a cache line of f32. A GPU's matrix units want single columns.
@@ -24,9 +24,23 @@ def _packed(build: Rewriter, product: Contraction) -> Expr:
     return reduce("addf", apply("mulf", product.left, convert(right, product.right.dtype)), product.k)
 
 
+def _packed_window(build: Rewriter, primitive: Primitive) -> Expr | None:
+    """A depthwise filter with its channels innermost, since neighbouring threads take neighbouring channels."""
+    window, channels = primitive.reduced, primitive.axes[-1:]
+
+    def packed(expr: Expr) -> Expr | None:
+        is_filter = expr.op == "load" and expr.data.constant and expr.vars == {*window, *channels}
+        return build.store(expr, [*window, *channels]) if is_filter and expr.data.size == points(expr.vars) else None
+
+    slides = any(index.vars & set(window) and len(index.vars) > 1 for each in primitive.loads for index in each.args)
+    return transform(primitive.body, packed) if slides else None
+
+
 def pack_weights(build: Rewriter, primitive: Primitive) -> Expr | None:
     """This costs nothing at run time, so the result replaces the original."""
     product = primitive.contraction
+    if primitive.reduced and not product and build.target.backend == "cuda":
+        return _packed_window(build, primitive)
     return _packed(build, product) if product and reads_only_constants(product.right) else None
 
 

@@ -74,13 +74,15 @@ class _Counter:
         self._tiling, self._nest, self._gpu, self._precision = tiling, tiling.nest, gpu, precision
         self._tiles: dict[Stage | int, tuple[int, int]] = {}  # Of each sweep: their width, and how many.
         self._staged = 0.0
+        self._accumulators = 0
         self.demand = Demand(held=tiling.rows)
         for extent in self._nest.stored:
             self._tiles[extent] = tiling.share(extent)
             self.demand.waiting_us += (self._tiles[extent][1] - 1) * _ROUND_TRIP_US
-        for stage, work in tally(self._nest).items():  # Readers come first.
+        for stage, work in tally(self._nest).items():
             self._count(stage, work)
         self.demand.shared_bytes = max(self.demand.shared_bytes, self._staged)
+        self.demand.held = max(self.demand.held, self._accumulators * (2 if self._nest.resident else 1))
 
     def _count(self, stage: Stage, work: StageWork) -> None:
         nest, extent = self._nest, points(columns_of(stage))
@@ -99,16 +101,16 @@ class _Counter:
             width, count = self._tiles[sweep]
             if count > 1 or (width, count) not in evaluated:  # A row that is one tile stays in registers.
                 evaluated.append((width, count))
-                self._add(work.outer, width, count * work.repeats)
+                self._add(work.outer, width, count * nest.repeats[stage])
                 if sweep in nest.dots:
                     self._staged += work.outer.held_bytes(self._tiling.rows, width) * min(self._tiling.stages, count)
         if not work.inner:
             return
         for width, count in evaluated:
             if work.by_column:
-                self._count_dot(stage, work.inner, work.by_column, width, count * work.repeats)
+                self._count_dot(stage, work.inner, work.by_column, width, count * nest.repeats[stage])
             else:
-                terms = points(stage.reduced) * count * work.repeats
+                terms = points(stage.reduced) * count * nest.repeats[stage]
                 self._add(work.inner, width, terms, extra=1)
                 self.demand.waiting_us += _ROUND_TRIP_US * (terms - 1) / (1 if nest.dots else 12)
 
@@ -140,7 +142,8 @@ class _Counter:
         demand.instructions += total * width * depth * by_column.instructions
         if steps > 1 and len(stage.reduced) > 1 and stage.reduced[-1].extent % depth:
             demand.instructions += total * rows * depth * 1.5  # Each lane finds its own place in the filter.
-        demand.held = max(demand.held, rows * width + rows * depth * self._nest.feeds_dot(stage))
+        is_computed = dot.by_row.op not in ("load", "select") or not by_row.accesses
+        self._accumulators += rows * (width * min(self._nest.repeats[stage], 2) + depth * is_computed // 2)
 
         height = width if self._nest.row_axis else rows
         if dot.dtype == "f32" and self._precision != "tf32":
@@ -159,5 +162,5 @@ class _Counter:
         demand.waiting_us += 0.25 + _ROUND_TRIP_US * (count - 1) * (steps > 1)
         staged = by_row.held_bytes(rows, depth) * (min(tiling.stages, steps) if is_pipelined else 1)
         staged += by_column.held_bytes(width, depth) * (min(tiling.stages, total) if is_pipelined else 1)
-        self._staged += staged + rows * depth * itemsize * (dot.by_row.op not in ("load", "select"))
+        self._staged += staged + rows * depth * itemsize * is_computed
         demand.shared_bytes = max(demand.shared_bytes, min(rows * width * 4, 32 << 10))

@@ -7,6 +7,7 @@ columns. A stage that others read is evaluated where they read it, so it needs n
 - a *window* otherwise: a serial loop in which each element of a tile has its own total.
 """
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -19,6 +20,7 @@ from korch.dialects.tensor import NARROW_FLOATS, Tensor
 from korch.passes.codegen.cuda.softmax import OnlineSoftmax, match_online_softmax
 
 _MAX_RESIDENT_COLUMNS = 1024
+_MAX_RECOMPUTED = 2  # A rotary embedding reads each element twice.
 _SMALL_WINDOW = 16
 _LARGE_WINDOW = 256
 _MANY_OUTPUTS = 1 << 16  # Enough to fill a GPU with no help from the reduced axes.
@@ -99,6 +101,21 @@ class Nest:
                     is_inside = is_own_sweep and not access.vars.isdisjoint(stage.reduced)
                     found[self.producers[access.data]] |= {stage} if is_inside else found[stage]
         return found
+
+    @cached_property
+    def repeats(self) -> dict[Stage, int]:
+        """How many times a sweep evaluates each stage, as when a window slides over it."""
+        repeats = dict.fromkeys(self.stages, 1)
+        for stage in reversed(self.stages):
+            window = 1 if stage in self.dots or stage in self.folds else points(stage.reduced)
+            reads: Counter[tuple[Stage, bool]] = Counter()
+            for access in stage.loads:
+                if access.data in self.producers and columns_of(self.producers[access.data]):
+                    is_inside = not access.vars.isdisjoint(stage.reduced)
+                    reads[self.producers[access.data], is_inside] += window if is_inside else 1
+            for (producer, _), count in reads.items():
+                repeats[producer] = max(repeats[producer], count * repeats[stage])
+        return repeats
 
     @cached_property
     def dot_extents(self) -> frozenset[int]:
@@ -229,8 +246,10 @@ def _check_dots(nest: Nest) -> None:
     for stage, dot in nest.dots.items():
         if any(access.data in nest.producers for access in loads(dot.by_column)):
             raise Unsupported("an earlier stage feeds the operand that all rows share")
+        count = points(columns_of(stage))
+        if any(_extent(sweep) * nest.repeats[stage] > _MAX_RECOMPUTED * count for sweep in nest.sweeps[stage]):
+            raise Unsupported("its readers would compute a contraction many times over")
         if len(nest.sweeps[stage]) > 1:
-            count = points(columns_of(stage))
             if count > _MAX_RESIDENT_COLUMNS or any(_extent(sweep) != count for sweep in nest.sweeps[stage]):
                 raise Unsupported("a contraction is read several times, and does not fit in one tile")
 

@@ -20,7 +20,7 @@ def _longest_sweep(nest: Nest) -> int:
     return max([*nest.stored, *(points(stage.reduced) for stage in nest.folds)])
 
 
-def _tuned_extents(nest: Nest) -> set[int]:
+def _tuned_extents(nest: Nest) -> frozenset[int]:
     """The lengths of the sweeps whose tiles are `columns` wide."""
     return (nest.dot_extents - nest.resident) & {*nest.stored, *(points(stage.reduced) for stage in nest.folds)}
 

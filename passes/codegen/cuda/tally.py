@@ -1,7 +1,6 @@
 """What each stage does for one element of a tile. This holds for every configuration, so it is counted once."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -11,6 +10,8 @@ from korch.dialects.scalar import cost_of, offset_of
 from korch.dialects.tensor import INDEX, NUMPY_TYPES
 from korch.passes.codegen.cuda.hardware import VECTOR_BYTES
 from korch.passes.codegen.cuda.nest import Nest, columns_of, stride_of
+
+Variables = tuple[Expr, ...]
 
 _SECTOR_BYTES = 32  # The least that a cache moves.
 _INSTRUCTIONS = {"divf": 10, "exp": 9, "floordiv": 3, "mod": 5, "within": 2, "min": 1, "max": 1, "sum": 1}
@@ -59,68 +60,50 @@ class StageWork:
     inner: Work | None  # In the reduction; for a dot, in the operand that has the rows.
     by_column: Work | None  # In a dot's other operand, whose "rows" here are the dot's columns.
     written: Work | None
-    repeats: int  # How many times a sweep evaluates the stage, as when a window slides over it.
 
 
 @lru_cache(maxsize=1 << 10)
 def tally(nest: Nest) -> dict[Stage, StageWork]:
-    repeats = dict.fromkeys(nest.stages, 1)
-    result = {}
-    for stage in reversed(nest.stages):
-        is_window = stage not in nest.dots and stage not in nest.folds
-        reads: Counter[tuple[Stage, bool]] = Counter()
-        for access in stage.loads:
-            if access.data in nest.producers:
-                is_inside = not access.vars.isdisjoint(stage.reduced)
-                reads[nest.producers[access.data], is_inside] += points(stage.reduced) if is_inside and is_window else 1
-        for (producer, _), count in reads.items():
-            if columns_of(producer):
-                repeats[producer] = max(repeats[producer], count * repeats[stage])
-        result[stage] = _stage_work(nest, stage, repeats[stage])
-    return result
+    """Readers come first."""
+    return {stage: _stage_work(nest, stage) for stage in reversed(nest.stages)}
 
 
-def _stage_work(nest: Nest, stage: Stage, repeats: int) -> StageWork:
+def _stage_work(nest: Nest, stage: Stage) -> StageWork:
     rows, columns, reduced = nest.tiled_rows(stage), columns_of(stage), stage.reduced
-
-    def work(nodes: Sequence[Expr], rows: Sequence[Expr], columns: Sequence[Expr], reuse: float = 1) -> Work:
-        in_memory = [each for each in nodes if each.op != "load" or each.data not in nest.producers]
-        return _work(in_memory, tuple(rows), tuple(columns), reuse)
-
-    outer = work([each for each in stage.nodes if each.vars.isdisjoint(reduced)], rows, columns)
     targets = [store.target for store in stage.stores if store.tensor in nest.kernel.outputs]
-    written = _work(targets, rows, columns, 1) if targets else None
-    if dot := nest.dots.get(stage):
-        by_row, by_column = list(walk(dot.by_row)), list(walk(dot.by_column))
-        return StageWork(outer, work(by_row, rows, reduced), work(by_column, columns, reduced), written, repeats)
-    if not stage.reduction:
-        return StageWork(outer, None, None, written, repeats)
+
+    def work(nodes: Iterable[Expr], rows: Variables, columns: Variables, reads: int = 1) -> Work:
+        """Where there are more `reads` than elements, neighbours share them through the first-level cache."""
+        instructions = 0.0
+        accesses: dict[Access, float] = {}
+        for expr in nodes:
+            by_row, by_column = not expr.vars.isdisjoint(rows), not expr.vars.isdisjoint(columns)
+            share = (1 if by_row or not rows else _SHARED_OVER_ROWS) * (by_column or not columns)
+            if expr.op != "load":
+                is_arithmetic = expr.dtype != INDEX and expr.op != "within"
+                instructions += share * is_arithmetic * _INSTRUCTIONS.get(expr.op, cost_of(expr))
+            elif expr.data not in nest.producers or expr in targets:
+                access, cost = _access(expr, rows, columns)
+                missed = min(1, max(_NEIGHBOURS_IN_CACHE, expr.data.size / reads))
+                accesses[access] = accesses.get(access, 0) + missed
+                instructions += share * cost
+        return Work(instructions, tuple(accesses.items()))
+
+    outer = work([each for each in stage.nodes if each.vars.isdisjoint(reduced)], rows, columns, points(stage.axes))
     inside = [each for each in stage.nodes if not each.vars.isdisjoint(reduced)]
+    written = work(targets, rows, columns) if targets else None
+    if dot := nest.dots.get(stage):
+        by_row, by_column = work(walk(dot.by_row), rows, reduced), work(walk(dot.by_column), columns, reduced)
+        return StageWork(outer, by_row, by_column, written)
+    if not stage.reduction:
+        return StageWork(outer, None, None, written)
     if not columns:
-        return StageWork(outer, work(inside, rows, reduced), None, written, repeats)
-    terms = points(stage.axes) * points(reduced)
-    largest = max((each.data.size for each in inside if each.op == "load"), default=terms)
-    reuse = min(1, max(_NEIGHBOURS_IN_CACHE, largest / terms))
-    return StageWork(outer, work(inside, rows, columns, reuse), None, written, repeats)
-
-
-def _work(nodes: Sequence[Expr], rows: tuple[Expr, ...], columns: tuple[Expr, ...], reuse: float) -> Work:
-    instructions = 0.0
-    accesses: dict[Access, float] = {}
-    for expr in nodes:
-        by_row, by_column = not expr.vars.isdisjoint(rows), not expr.vars.isdisjoint(columns)
-        share = (1 if by_row or not rows else _SHARED_OVER_ROWS) * (by_column or not columns)
-        if expr.op == "load":
-            access, cost = _access(expr, rows, columns)
-            accesses[access] = accesses.get(access, 0) + reuse
-            instructions += share * cost
-        elif expr.dtype != INDEX and expr.op != "within":
-            instructions += share * _INSTRUCTIONS.get(expr.op, cost_of(expr))
-    return Work(instructions, tuple(accesses.items()))
+        return StageWork(outer, work(inside, rows, reduced), None, written)
+    return StageWork(outer, work(inside, rows, columns, points(stage.axes) * points(reduced)), None, written)
 
 
 @lru_cache(maxsize=1 << 16)
-def _access(access: Expr, rows: tuple[Expr, ...], columns: tuple[Expr, ...]) -> tuple[Access, float]:
+def _access(access: Expr, rows: Variables, columns: Variables) -> tuple[Access, float]:
     """With the instructions that it takes for an element."""
     itemsize = NUMPY_TYPES[access.dtype].itemsize
     axis, run, is_regular = None, 1, False
@@ -129,8 +112,8 @@ def _access(access: Expr, rows: tuple[Expr, ...], columns: tuple[Expr, ...]) -> 
             axis, run = candidate, variables[-1].extent
             for variable in reversed(variables[:-1]):
                 run *= variable.extent if stride_of(access, variable) == run else 1
-            bent = [each for each in walk(offset_of(access)) if each.op in ("min", "max") or each.op == "floordiv"]
-            is_regular = stride == 1 and all(each.op == "floordiv" or variables[-1] not in each.vars for each in bent)
+            bent = [each for each in walk(offset_of(access)) if each.op in ("min", "max")]
+            is_regular = stride == 1 and all(variables[-1] not in each.vars for each in bent)
             run = run if is_regular else run | 1  # An odd run cannot be read as vectors.
             break
     else:
