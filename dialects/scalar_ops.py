@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 
 import numpy as np
-from scipy import special
 
 from korch.dialects.tensor import NUMPY_TYPES, is_float
 
@@ -20,6 +20,11 @@ class ScalarOp:
 
 def _unsigned(function: Function) -> Function:
     return lambda *xs: function(*(x.astype(f"u{x.dtype.itemsize}") for x in xs))
+
+
+def _special(name: str) -> Function:
+    """SciPy is imported on use, because that takes longer than most passes."""
+    return lambda x: getattr(import_module("scipy.special"), name)(x)
 
 
 def _signed(x: np.ndarray) -> np.ndarray:
@@ -70,6 +75,7 @@ CASTS: dict[str, Function] = {
     "extui": _unsigned(np.asarray),
     "trunci": np.asarray,
     "index_cast": _signed,
+    "bitcast": np.asarray,
 }
 _CHEAP_MATH: dict[str, Function] = {
     "absf": np.abs,
@@ -88,8 +94,8 @@ _COSTLY_MATH: dict[str, Function] = {
     "log": np.log,
     "log2": np.log2,
     "log1p": np.log1p,
-    "erf": special.erf,
-    "erfc": special.erfc,
+    "erf": _special("erf"),
+    "erfc": _special("erfc"),
     "tanh": np.tanh,
     "sin": np.sin,
     "cos": np.cos,
@@ -109,6 +115,7 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     **{name: ScalarOp("arith", function, 30) for name, function in _DIVISIONS.items()},
     **{name: ScalarOp("math", function) for name, function in _CHEAP_MATH.items()},
     **{name: ScalarOp("math", function, 18) for name, function in _COSTLY_MATH.items()},
+    "fma": ScalarOp("math", lambda x, y, z: x.astype(np.float64) * y + z),
     "divf": ScalarOp("arith", np.divide, 6),
     "sqrt": ScalarOp("math", np.sqrt, 8),
     "rsqrt": ScalarOp("math", lambda x: 1 / np.sqrt(x), 14),
@@ -165,6 +172,8 @@ def compute(op: str, predicate: str | None, operands: list[np.ndarray], result_t
     function = PREDICATES[op][predicate] if predicate else SCALAR_OPS[op].function
     with np.errstate(all="ignore"):
         result = np.asarray(function(*operands))
+        if op == "bitcast":
+            result = result.view(result_type)
         if op == "trunci" and result_type == np.bool_:
             result = result & 1
         return result.astype(result_type, copy=False)

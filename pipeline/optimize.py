@@ -15,7 +15,7 @@ from korch.pipeline.compiler import bytecode
 from korch.pipeline.contest import Contest
 from korch.pipeline.devices import Device, find_device
 from korch.pipeline.files import atomic_write
-from korch.pipeline.frontends import Model, load_model, read_arrays
+from korch.pipeline.frontends import Model, is_pytorch, load_model, read_arrays
 from korch.pipeline.measure import Progress
 from korch.pipeline.plan import Plan, read_plan
 from korch.pipeline.runtime import Module, describe
@@ -78,6 +78,12 @@ def optimize(
     with open_tuner(find_device(target, precision, threads), settings) as tuner:
         settings.progress("Importing", 0, 0)
         arrays = read_arrays(Path(inputs)) if isinstance(inputs, str | os.PathLike) else inputs
+        if is_pytorch(model):
+            from korch.pipeline.frontends.pytorch.load import as_call  # PyTorch is an optional dependency.
+            from korch.pipeline.torch_module import TorchModule
+
+            call = as_call(model, shapes or {}, arrays)
+            return TorchModule(optimize_model(load_model(call), tuner), call)
         return optimize_model(model if isinstance(model, Model) else load_model(model, shapes, arrays), tuner)
 
 

@@ -11,6 +11,7 @@ from korch.passes.fission import Fission
 from korch.passes.lower import Lower
 from korch.passes.rewrite import Rewrite
 from korch.passes.selection.select import Select
+from korch.pipeline.extensions import load_installed_extensions
 
 PASSES: tuple[type[Pass], ...] = (
     Fission,
@@ -25,6 +26,7 @@ Hook = Callable[[Pass], AbstractContextManager[object]]
 
 def run_passes(module: ir.Operation, passes: Iterable[Pass], around: Hook = lambda _: nullcontext()) -> None:
     """`around` wraps each pass, to time it, show progress or print the IR."""
+    load_installed_extensions()
     for each in passes:
         with around(each):
             each(module)

@@ -1,0 +1,1 @@
+"""The PyTorch front end: export, decompose, fold constants, and hand to IREE's importer."""

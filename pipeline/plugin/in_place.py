@@ -1,0 +1,92 @@
+"""Optimizing a module that another compiler owns, with the checks of `korch optimize` wherever it can be run."""
+
+import json
+from pathlib import Path
+
+from iree.compiler import ir
+
+from korch.dialects.errors import KorchError
+from korch.passes.fission import Fission
+from korch.pipeline.commands.display import showing_progress
+from korch.pipeline.compiler import bytecode
+from korch.pipeline.files import atomic_write, check_writable
+from korch.pipeline.frontends import Model, load_model
+from korch.pipeline.frontends.model import DYNAMIC
+from korch.pipeline.optimize import optimize_model
+from korch.pipeline.plan import Plan
+from korch.pipeline.plugin.module_device import device_of
+from korch.pipeline.plugin.outline import inline, outline
+from korch.pipeline.tuner import Settings, Tuner, open_tuner
+from korch.pipeline.whole_pass import Optimize
+
+
+def optimize_in_place(module: ir.Operation, options: Optimize) -> None:
+    if options.plan:
+        check_writable(options.plan)
+    device = device_of(module, options.target, options.precision, options.threads)
+    estimate = options.estimate or not device.is_present
+    notes = [] if device.is_present else [f"there is no {device.target.arch} device here"]
+    with showing_progress() as progress:
+        settings = Settings(options.budget, options.solver, options.cache, estimate, progress=progress)
+        with open_tuner(device, settings) as tuner:
+            model = _as_model(module) if device.is_present else "it cannot run here"
+            if isinstance(model, str):
+                plan = tuner.lower(module)
+                notes.append(f"the module was not checked as a whole, because {model}")
+            else:
+                plan = _replace_with_checked(module, model, tuner)
+    if plan.get("shipped") == "stock":
+        summary = f"no plan beat stock IREE, so the module is unchanged ({plan['korch_note'] or 'ours is slower'})"
+    else:
+        summary = f"{len(plan['kernels'])} kernels, chosen by {'estimates' if estimate else 'measuring'}"
+    ir.Location.unknown().emit_remark("; ".join([f"korch: {summary}", *notes]))
+    if options.plan:
+        with atomic_write(Path(options.plan)) as file:
+            file.write(json.dumps(plan, indent=1).encode())
+
+
+def _as_model(module: ir.Operation) -> Model | str:
+    """The module's first function as a model that can be run on made-up inputs, or why it cannot be."""
+    copy = ir.Module.create()
+    _take_over(copy.operation, module.clone(ip=False).operation)
+    if any(map(_is_defined_elsewhere, copy.body.operations)):
+        return "it has external parameters or functions"
+    try:
+        outline(copy)
+        copy.operation.verify()
+        model = load_model(copy)
+    except (ir.MLIRError, KorchError):
+        return "it has no plain function of tensors"
+    return "it has dynamic shapes" if any(DYNAMIC in spec.shape for spec in model.inputs) else model
+
+
+def _is_defined_elsewhere(op: ir.OpView) -> bool:
+    if op.operation.name in ("util.func", "func.func"):
+        return not op.regions[0].blocks
+    if "initial_value" not in op.attributes:
+        return False
+    value = op.attributes["initial_value"]
+    return not isinstance(value, ir.DenseElementsAttr) and ".parameter.named<" in str(value)
+
+
+def _replace_with_checked(module: ir.Operation, model: Model, tuner: Tuner) -> Plan:
+    optimized = optimize_model(model, tuner)
+    assert optimized.plan is not None
+    if optimized.plan["left_to_iree"]:
+        Fission()(module.clone(ip=False).operation)  # For its remarks: the model is in a context of its own.
+    if optimized.plan["shipped"] != "stock":
+        result = ir.Module.parse(bytecode(optimized.source))
+        inline(result.operation)
+        _take_over(module, result.operation)
+    return optimized.plan
+
+
+def _take_over(module: ir.Operation, other: ir.Operation) -> None:
+    """Give `module` the contents and attributes of `other`."""
+    body = module.regions[0].blocks[0]
+    for op in list(body.operations):
+        op.erase()
+    for op in list(other.regions[0].blocks[0].operations):
+        body.append(op)
+    for name in other.attributes:
+        module.attributes[name] = other.attributes[name]

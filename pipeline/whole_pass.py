@@ -1,0 +1,28 @@
+"""All of korch as one pass, for `korch-opt` and the plugin."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from iree.compiler import ir
+
+from korch.passes.base import Pass
+
+
+@dataclass(frozen=True)
+class Optimize(Pass):
+    """Run every pass, measuring and checking on the module's device. The options are those of `korch optimize`."""
+
+    name: ClassVar[str] = "korch"
+    target: str | None = None  # Default: the device that IREE has assigned to the module, else this machine's.
+    precision: str = "exact"
+    threads: int | None = None
+    budget: float | None = None
+    solver: str = "auto"
+    cache: str | None = None
+    estimate: bool = False
+    plan: str | None = None  # A file to write the plan to.
+
+    def apply(self, module: ir.Operation) -> None:
+        from korch.pipeline.plugin.in_place import optimize_in_place  # The other passes start without the runtime.
+
+        optimize_in_place(module, self)
