@@ -75,7 +75,7 @@ class BodyReader:
         if op.name == "tensor.extract":
             return self._access(op.operands[0], [self(index) for index in list(op.operands)[1:]])
         dialect, _, name = op.name.partition(".")
-        is_known = name in SCALAR_OPS or name in PREDICATES or name in ("fpowi", "fma")
+        is_known = (name in SCALAR_OPS and name != "bitcast") or name in PREDICATES or name == "fpowi"
         if op.name != "affine.apply" and not (dialect in ("arith", "math") and is_known):
             raise Unsupported(f"there is no rule for '{op.name}'")
         args = [self(operand) for operand in op.operands]

@@ -14,10 +14,10 @@ from korch.passes.codegen.cpu.tiles import blocking, contraction_tiles, default_
 from korch.passes.codegen.generator import Config, Generator
 from korch.passes.codegen.workload import workload
 
-_CYCLES_PER_US = 2800
+_CYCLES_PER_US = 3000
 _LAUNCH_US = 4.0
 # For one core, in bytes per microsecond.
-_MEMORY_SPEED, _CACHE_SPEED = 12e3, 25e3
+_MEMORY_SPEED, _CACHE_SPEED = 16e3, 40e3
 _SECOND_LEVEL_BYTES = 384 * 1024
 
 
@@ -48,11 +48,11 @@ class VectorGenerator(Generator):
         partition = Partition(plan, self.seeds(kernel)[0], self._width)
         workgroups = math.prod(partition.grid)
         threads = workgroups / math.ceil(workgroups / self.target.processors)
-        compute_us = sum(nest.cycles for nest in plan.nests) / _CYCLES_PER_US
+        compute_us = plan.cycles / _CYCLES_PER_US
         memory_us = work.weight_bytes / _MEMORY_SPEED + work.activation_bytes / _CACHE_SPEED
         if len(plan.nests) > 1 and work.weight_bytes > _SECOND_LEVEL_BYTES:  # Each block of rows reads them again.
             memory_us += work.weight_bytes * (partition.row_blocks - 1) / _CACHE_SPEED
-        return _LAUNCH_US + (max(compute_us, memory_us) + 0.6 * min(compute_us, memory_us)) / threads
+        return _LAUNCH_US + (max(compute_us, memory_us) + 0.3 * min(compute_us, memory_us)) / threads
 
     def space(self, kernel: Kernel) -> Mapping[str, Sequence[int]]:
         plan = schedule(kernel, self._width)
@@ -61,7 +61,7 @@ class VectorGenerator(Generator):
         if len(plan.nests) == 1:
             space["column_blocks"] = counts
         if plan.lead.stage.contraction:
-            return {"columns_first": [0, 1], **space, "unroll": [2, 4, 8]}
+            return {"columns_first": [0, 1], **space, "unroll": [1, 2, 4, 8]}
         return {"rows": [1, 2, 4, 8], "vectors": [1, 2, 4, 8], **space}
 
     def is_valid(self, kernel: Kernel, config: Config) -> bool:

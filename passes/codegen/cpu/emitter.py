@@ -159,6 +159,19 @@ class Emitter:
                 values[expr, "vector"] = emit(f"vector.broadcast {self.value(expr)} : {types}")
         return values[expr, "vector"]
 
+    def interleave(self, chains: Sequence[Sequence[Expr]]) -> None:
+        """Print groups of alike expressions one step of each at a time."""
+        for step in itertools.zip_longest(*map(self._steps, chains)):
+            for expr in filter(None, step):
+                self.value(expr)
+
+    def _steps(self, roots: Sequence[Expr]) -> Iterator[Expr]:
+        for expr in roots:
+            if lane_of(expr) and expr not in self._scopes[self._depth(expr)].values:
+                yield from self._steps(() if expr.op == "load" else expr.args)
+                if expr.dtype != "i1":  # A comparison stays with its select, to become one instruction.
+                    yield expr
+
     def operand(self, expr: Expr, is_vector: bool) -> str:
         return self.vector(expr) if is_vector else self.value(expr)
 

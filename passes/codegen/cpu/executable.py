@@ -80,9 +80,9 @@ def executable_text(kernel: Kernel, partition: Partition, symbol: str) -> str:
     rows = share_of(row_block, grid[1], plan.shared[0] if is_staged else plan.lead.down, partition.unit)
     columns = share_of(column_block, grid[2], plan.lead.across, partition.config["vectors"] * partition.width)
     orders = {}
-    for stage in kernel.stages:
+    for stage, nest, shared in zip(kernel.stages, plan.nests, plan.shared):
         if stage.result in plan.scratch:
-            first = [stage.axes.index(row) for row in stage.rows]
+            first = [stage.axes.index(row) for row in (*nest.fixed, *shared)]
             orders[stage.result] = first + [axis for axis in range(len(stage.axes)) if axis not in first]
     _allocate_scratch(out, plan, fixed, rows)
 

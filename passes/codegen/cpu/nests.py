@@ -6,13 +6,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from korch.dialects.expr import Expr, as_index, extents, minimum, points
-from korch.dialects.scalar import loads, substitute, within
+from korch.dialects.scalar import cost_of, loads, substitute, within
+from korch.dialects.scalar_ops import SCALAR_OPS
 from korch.dialects.tensor import Tensor
 from korch.passes.codegen.cpu.access import Group, flattened, segments, spread
 from korch.passes.codegen.cpu.emitter import Emitter, lane_of, lanes
 from korch.passes.codegen.cpu.reductions import Accumulation, Values
 from korch.passes.codegen.cpu.scalar_forms import for_cpu
 from korch.passes.codegen.cpu.schedule import Nest
+
+Tile = tuple[Expr, int]  # Where one side of a tile starts, and its size.
+
+_PREFETCHED_BYTES = 1 << 17
+_LINE_ELEMENTS = 16
+_INTERLEAVED = 4  # Long chains of arithmetic run this many abreast, since each step waits for the one before.
 
 
 @dataclass(frozen=True)
@@ -59,11 +66,12 @@ class NestPrinter:
             (flattened(each.target, orders), for_cpu(flattened(each.value, orders))) for each in stage.stores
         ]
         self._reduction = for_cpu(flattened(stage.reduction, orders)) if stage.reduction else None
+        self._is_long = any(cost_of(expr) >= SCALAR_OPS["exp"].cost for expr in stage.nodes)
 
     def print(self, fixed: Values) -> None:
         nest, tiling = self._nest, self._tiling
 
-        def rows() -> Iterator[tuple[Expr, int]]:
+        def rows() -> Iterator[Tile]:
             return self._tiles(0, points(nest.down), tiling.rows, tiling.down)
 
         with self._out.loop(points(nest.middle)) as position:
@@ -77,7 +85,7 @@ class NestPrinter:
                     for columns in self._columns():
                         self._tile(outer, tile_rows, columns)
 
-    def _columns(self) -> Iterator[tuple[Expr, int]]:
+    def _columns(self) -> Iterator[Tile]:
         across, share = self._nest.across, self._tiling.across
         parts = [(0, points(across))]
         if len(across) == 1 and not share and not self._nest.stage.contraction:
@@ -85,7 +93,7 @@ class NestPrinter:
         for start, stop in parts:
             yield from self._tiles(start, stop - start, self._tiling.vectors * self._out.width, share)
 
-    def _tiles(self, first: int, extent: int, tile: int, share: Share | None) -> Iterator[tuple[Expr, int]]:
+    def _tiles(self, first: int, extent: int, tile: int, share: Share | None) -> Iterator[Tile]:
         """The start and size of the whole tiles, inside their loop, and then of the one that is left over."""
         whole, rest = divmod(extent, tile)
         if whole:
@@ -99,7 +107,7 @@ class NestPrinter:
         elif rest:
             yield as_index(first + whole * tile), rest
 
-    def _tile(self, outer: Values, rows: tuple[Expr, int], columns: tuple[Expr, int]) -> None:
+    def _tile(self, outer: Values, rows: Tile, columns: Tile) -> None:
         nest, out = self._nest, self._out
         starts = range(0, columns[1], out.width)
         vectors = [columns[0] + start + lanes(min(out.width, columns[1] - start)) for start in starts]
@@ -115,12 +123,18 @@ class NestPrinter:
             for choice in itertools.product(*map(range, extents(nest.unrolled)))
         ]
         if self._reduction:
-            self._reduce(self._reduction, places, rows[0])
-        for place in places:
-            for target, value in self._stores:
-                out.store(substitute(target, place), substitute(value, place))
+            self._reduce(self._reduction, places, rows, columns)
+        for start in range(0, len(places), _INTERLEAVED):
+            some = places[start : start + _INTERLEAVED]
+            stores = [
+                [(substitute(target, at), substitute(value, at)) for target, value in self._stores] for at in some
+            ]
+            if self._is_long:
+                out.interleave([[value for _, value in each] for each in stores])
+            for target, value in itertools.chain(*stores):
+                out.store(target, value)
 
-    def _reduce(self, reduction: Expr, places: Sequence[Values], first_row: Expr) -> None:
+    def _reduce(self, reduction: Expr, places: Sequence[Values], rows: Tile, columns: Tile) -> None:
         nest, out = self._nest, self._out
         needed = list(dict.fromkeys(substitute(reduction, place) for place in places))
         # A tail of one column is scalar, beside whole vectors.
@@ -134,27 +148,42 @@ class NestPrinter:
                 is_vector or nest.reduces_lanes,
                 self._tiling.unroll,
                 nest.stage.contraction is not None,
-                self._prefetcher(terms[0], first_row) if is_vector else None,
+                self._prefetcher(terms[0], rows, columns) if is_vector else None,
             )
             totals = accumulation.over_lanes(nest.reduced) if nest.reduces_lanes else accumulation.over(nest.reduced)
             for result, total in zip(results, totals):
                 out.know(result, total)
 
-    def _prefetcher(self, term: Expr, first_row: Expr) -> Callable[[Expr], None] | None:
-        """Weights come from main memory. While the rows pass over one panel, each fetches its part of the next."""
+    def _prefetcher(self, term: Expr, rows: Tile, columns: Tile) -> Callable[[Expr], None] | None:
+        """The operand that stays for the inner loop comes from far away. Each pass fetches a part of the next one."""
         nest, tiling = self._nest, self._tiling
-        weights = [access for access in loads(term) if access.data.constant and lane_of(access)]
-        if not tiling.columns_first or len(weights) != 1:
+        staying = [access for access in loads(term) if _is_vector(access) == tiling.columns_first]
+        if not nest.stage.contraction or len(staying) != 1 or staying[0].data.nbytes < _PREFETCHED_BYTES:
             return None
-        (offset,), depth = weights[0].args, points(nest.stage.reduced)
-        origin = substitute(offset, dict.fromkeys([*nest.stage.reduced, lane_of(offset) or offset], as_index(0)))
-        columns = tiling.vectors * self._out.width
-        share = tiling.down
-        passes = max(1, (share.longest if share else points(nest.down)) // tiling.rows)
-        this_pass = (first_row - (share.start if share else 0)) // tiling.rows
-        stride = math.ceil(columns / passes)
-        ahead = origin + columns * depth + this_pass * (depth * stride)
-        return lambda steps: self._out.prefetch(weights[0].data, ahead + steps * stride)
+        tensor, (offset,), depth = staying[0].data, staying[0].args, points(nest.stage.reduced)
+        if tiling.columns_first:
+            group, share, start, step, width = nest.down, tiling.down, rows[0], tiling.rows, columns[1]
+        else:
+            group, share, start, step, width = (
+                nest.across,
+                tiling.across,
+                columns[0],
+                tiling.vectors * self._out.width,
+                rows[1],
+            )
+        first = substitute(offset, dict.fromkeys([*nest.stage.reduced, *filter(None, [lane_of(offset)])], as_index(0)))
+        is_dense = tensor.constant if tiling.columns_first else (offset - first).high == depth - 1
+        if not is_dense:
+            return None
+        stride = math.ceil(width * tiling.unroll / max(1, (share.longest if share else points(group)) // step))
+        this_pass = (start - (share.start if share else 0)) // step
+        ahead = first + width * depth + this_pass * (depth // tiling.unroll * stride)
+
+        def prefetch(steps: Expr) -> None:
+            for line in range(0, stride, _LINE_ELEMENTS):
+                self._out.prefetch(tensor, ahead + steps * stride + line)
+
+        return prefetch
 
 
 def _is_vector(expr: Expr) -> bool:

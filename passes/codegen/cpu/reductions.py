@@ -66,7 +66,7 @@ class Accumulation:
         extent, below = points(group), points(variable for each in inner for variable in each)
         if not inner:
             innermost(group, values, totals, done)
-        elif extent * below * len(self.terms) <= _MAX_FULLY_UNROLLED:
+        elif self._unrolls(extent * below):
             for position in map(as_index, range(extent)):
                 self._nest(inner, {**values, **spread(group, position)}, totals, done, innermost)
         else:
@@ -77,6 +77,10 @@ class Accumulation:
                     extent * below,
                     lambda run: self._nest(inner, here, run, done * extent + position, innermost),
                 )
+
+    def _unrolls(self, length: int) -> bool:
+        """A contraction has no registers to spare for the loads that unrolled windows share."""
+        return not self.is_contraction and length * len(self.terms) <= _MAX_FULLY_UNROLLED
 
     def _run(self, totals: list[str], length: int, fill: Callable[[list[str]], None]) -> None:
         if self.combiner != "addf" or length <= self._run_length:
@@ -107,7 +111,7 @@ class Accumulation:
 
     def _along_scalars(self, group: Group, values: Values, totals: list[str], done: Expr) -> None:
         extent = points(group)
-        unroll = extent if extent * len(self.terms) <= _MAX_FULLY_UNROLLED else min(self.unroll, extent)
+        unroll = extent if self._unrolls(extent) else min(self.unroll, extent)
         count = extent // unroll
 
         def add(position: Expr, into: list[str]) -> None:
@@ -115,7 +119,7 @@ class Accumulation:
 
         def step(position: Expr, into: list[str]) -> None:
             if self.each_step:
-                self.each_step((done * count + position) * unroll)
+                self.each_step(done * count + position)
             for offset in range(unroll):
                 add(position * unroll + offset, into)
 

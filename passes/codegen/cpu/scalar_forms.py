@@ -1,10 +1,19 @@
 """Forms of scalar ops that are faster or safer on a CPU than what LLVM makes of the plain ones."""
 
 import math
+from collections.abc import Sequence
 
 from korch.dialects.expr import Expr
 from korch.dialects.scalar import apply, const, select, transform
 from korch.dialects.scalar_ops import identity
+
+# Minimax fits, lowest power first. exp(r) for |r| <= ln(2) / 2, to 3e-9; erf(x) / x as a ratio in x * x, to 2e-8.
+_EXP = (1, 1, 0.499999934, 0.166665206, 0.0416683906, 0.00836872238, 0.00138144322)
+_ERF_ABOVE = (1.12837914, 0.191551901, 0.0528756222, 0.00380822168, 0.000284687636, 2.02587571e-06)
+_ERF_BELOW = (1, 0.503091127, 0.11456025, 0.0150552095, 0.00117073776, 3.78314642e-05)
+_ERF_END = 4.3  # The ratio has safely passed 1 here.
+_LN2_HIGH = 0.693359375  # Few enough bits that its multiples are exact.
+_ROUNDER = 1.5 * 2**23  # Adding it leaves a float's nearest integer in the low bits.
 
 
 def for_cpu(root: Expr) -> Expr:
@@ -14,11 +23,51 @@ def for_cpu(root: Expr) -> Expr:
 def _replacement(expr: Expr) -> Expr | None:
     if expr.op in ("maximumf", "minimumf"):
         for value, limit in (expr.args, expr.args[::-1]):
-            if limit.op == "const" and not math.isnan(limit.data):  # One instruction, and NaN still comes through.
-                return select(apply("cmpf", value, limit, data="ugt" if expr.op == "maximumf" else "ult"), value, limit)
+            if limit.op == "const" and not math.isnan(limit.data):
+                return _limited(value, "ugt" if expr.op == "maximumf" else "ult", limit.data)
     if expr.op in ("divsi", "remsi", "floordivsi", "divui", "remui"):
         return apply(expr.op, expr.args[0], _safe_divisor(*expr.args, is_signed=expr.op.endswith("si")))
+    if expr.op in ("exp", "erf") and expr.dtype == "f32":
+        return _exp(*expr.args) if expr.op == "exp" else _erf(*expr.args)
     return None
+
+
+def _limited(value: Expr, keeps: str, limit: float) -> Expr:
+    """One instruction, and NaN still comes through."""
+    bound = const(limit, value.dtype)
+    return select(apply("cmpf", value, bound, data=keeps), value, bound)
+
+
+def _clamped(value: Expr, low: float, high: float) -> Expr:
+    return _limited(_limited(value, "ugt", low), "ult", high)
+
+
+def _fma(*operands: Expr | float) -> Expr:
+    return apply("fma", *(each if isinstance(each, Expr) else const(each, "f32") for each in operands))
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = const(coefficients[-1], "f32")
+    for coefficient in coefficients[-2::-1]:
+        total = _fma(total, x, coefficient)
+    return total
+
+
+def _exp(x: Expr) -> Expr:
+    """`2 * exp(r) * 2 ** (n - 1)`. With that scale, the ends of the exponent's range give 0 and infinity by themselves."""
+    x = _clamped(x, -87.5, 89.0)
+    biased = _fma(x, 1 / math.log(2), _ROUNDER + 126)
+    n = apply("subf", biased, const(_ROUNDER + 126, "f32"))
+    r = _fma(n, _LN2_HIGH - math.log(2), _fma(n, -_LN2_HIGH, x))
+    scale = apply("bitcast", apply("shli", apply("bitcast", biased, dtype="i32"), const(23, "i32")), dtype="f32")
+    return apply("mulf", _polynomial(r, [2 * coefficient for coefficient in _EXP]), scale)
+
+
+def _erf(x: Expr) -> Expr:
+    x = _clamped(x, -_ERF_END, _ERF_END)
+    square = apply("mulf", x, x)
+    ratio = apply("divf", apply("mulf", x, _polynomial(square, _ERF_ABOVE)), _polynomial(square, _ERF_BELOW))
+    return _clamped(ratio, -1, 1)
 
 
 def _safe_divisor(dividend: Expr, divisor: Expr, *, is_signed: bool) -> Expr:

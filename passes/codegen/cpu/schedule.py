@@ -8,10 +8,12 @@ from korch.dialects.errors import Unsupported
 from korch.dialects.expr import Expr, points, var
 from korch.dialects.kernel import Kernel, Stage, Store
 from korch.dialects.scalar import cost_of, offset_of, substitute
-from korch.dialects.tensor import Tensor
+from korch.dialects.tensor import INDEX, Tensor
 from korch.passes.codegen.cpu.access import Group, indices_of, is_scattered, joined_runs
 
 SCRATCH_BYTES = 32 * 1024 - 512  # The stack that `iree-compile` allows by default.
+_ENOUGH_ROWS = 16  # To keep the threads busy.
+_LANE_SUM_CYCLES = 6
 _MAX_UNROLLED_EXTENT = 6
 _MAX_UNROLLED_POINTS = 36
 
@@ -43,9 +45,16 @@ class Schedule:
         return max(self.nests, key=lambda nest: (nest.stage.contraction is not None, nest.cycles))
 
     @property
+    def cycles(self) -> float:
+        return sum(nest.cycles for nest in self.nests)
+
+    @property
+    def rows(self) -> int:
+        return points(self.nests[0].fixed) * points(self.shared[0])
+
+    @property
     def scratch_row_bytes(self) -> int:
-        rows = points(self.nests[0].fixed) * points(self.shared[0])
-        return sum(tensor.nbytes // rows for tensor in self.scratch)
+        return sum(tensor.nbytes // self.rows for tensor in self.scratch)
 
 
 @lru_cache(maxsize=1 << 15)
@@ -54,21 +63,29 @@ def schedule(kernel: Kernel, width: int) -> Schedule:
         (stage,) = kernel.stages
         fixed = stage.contraction.batch if stage.contraction else ()
         return Schedule((_nest(stage, fixed, None, width),), ((),), ())
-    split = next(split for split in range(len(kernel.rows) + 1) if all(_can_share(s, split) for s in kernel.stages))
-    nests = tuple(_nest(stage, stage.rows[:split], stage.rows[split:], width) for stage in kernel.stages)
-    scratch = tuple(stage.result for stage in kernel.stages if stage.result not in kernel.outputs)
-    result = Schedule(nests, tuple(stage.rows[split:] for stage in kernel.stages), scratch)
-    if result.scratch_row_bytes > SCRATCH_BYTES:
+    # The last row is often a contraction's columns, and then the rows before it make better tiles.
+    choices = [_staged(kernel, count, width) for count in sorted({len(kernel.rows), max(len(kernel.rows) - 1, 0)})]
+    fitting = [each for each in choices if each.scratch_row_bytes <= SCRATCH_BYTES]
+    if not fitting:
         raise Unsupported("one row of its intermediate results does not fit on the stack")
-    return result
+    return min(fitting, key=lambda each: each.cycles / min(each.rows, _ENOUGH_ROWS))
 
 
-def _can_share(stage: Stage, split: int) -> bool:
-    """Whether the rows from `split` on can be one side of the stage's register tile."""
-    shared, product = stage.rows[split:], stage.contraction
-    if product is None or set(shared) <= set(product.m):
-        return True
-    return shared == product.n
+def _staged(kernel: Kernel, count: int, width: int) -> Schedule:
+    """Workgroups divide up the first `count` rows, and run over as many of them at once as the tiles allow."""
+    stages = kernel.stages
+    split = next(
+        split for split in range(count + 1) if all(_can_share(each, each.rows[split:count]) for each in stages)
+    )
+    nests = tuple(_nest(stage, stage.rows[:split], stage.rows[split:count], width) for stage in stages)
+    scratch = tuple(stage.result for stage in stages if stage.result not in kernel.outputs)
+    return Schedule(nests, tuple(stage.rows[split:count] for stage in stages), scratch)
+
+
+def _can_share(stage: Stage, rows: Group) -> bool:
+    """Whether the rows can be one side of the stage's register tile."""
+    product = stage.contraction
+    return product is None or set(rows) <= set(product.m) or rows == product.n
 
 
 def _nest(stage: Stage, fixed: Group, shared: Group | None, width: int) -> Nest:
@@ -98,7 +115,10 @@ def _nest(stage: Stage, fixed: Group, shared: Group | None, width: int) -> Nest:
     else:
         down = tuple(axis for axis in rest if not product or axis not in product.batch)
     middle = tuple(axis for axis in rest if axis not in down)
-    return Nest(stage, fixed, middle, down, across, unrolled, reduced, reduces_lanes, cycles((across, reduces_lanes)))
+    total = cycles((across, reduces_lanes))
+    if product and across:  # A tile with few rows or columns is bound by its loads.
+        total *= max(1, 0.5 + 2 / points(down) * (points(product.m) > points(down)), 1.2 * (points(across) <= width))
+    return Nest(stage, fixed, middle, down, across, unrolled, reduced, reduces_lanes, total)
 
 
 def _with_parities_split(stage: Stage) -> Stage:
@@ -126,28 +146,30 @@ def _guarded(stage: Stage, axes: list[Expr]) -> Group:
 def _cycles(stage: Stage, along: Group, reduces_lanes: bool, unrolled: Group, width: int) -> float:
     """A count of instructions, for a core that runs two vector operations and two loads in a cycle."""
     extent = points(along)
-    lanes_used = extent / math.ceil(extent / width)
+    vectors = math.ceil(extent / width)
     product = stage.contraction if not reduces_lanes else None
     multiply = stage.reduction.args[0] if stage.reduction and stage.reduction.args[0].op == "mulf" else None
     outputs, inner = points(stage.axes), points(stage.reduced)
-    total = outputs * inner / lanes_used / 2 if stage.reduction else 0.0
-    total += outputs * 8 * reduces_lanes
+    total = outputs * inner * vectors / extent / 2 if stage.reduction else 0.0
+    total += outputs * _LANE_SUM_CYCLES * reduces_lanes
     for expr in (*stage.nodes, *(store.target for store in stage.stores)):
+        is_vector, is_inner = not expr.vars.isdisjoint(along), not expr.vars.isdisjoint(stage.reduced)
         cost = 0.0 if expr is multiply else cost_of(expr) / 2
         if expr.op == "load":
-            cost = width if is_scattered(offset_of(expr), along, width) else 0.5
-        if not cost:
+            # In a contraction, a plain load hides behind the multiplies.
+            cost = width if is_scattered(offset_of(expr), along, width) else 0.5 * (not (product and is_inner))
+        elif expr.op in ("min", "max", "within") or (expr.op in ("floordiv", "mod") and is_inner and not is_vector):
+            cost = 1.5 * (is_inner or not is_vector)
+        if not cost or (expr.op == "select" and expr.args[0].vars.intersection(unrolled)):
             continue
-        is_vector, is_inner = not expr.vars.isdisjoint(along), not expr.vars.isdisjoint(stage.reduced)
-        runs = outputs * (inner if is_inner else 1) / (lanes_used if is_inner or not reduces_lanes else 1)
-        if product and is_inner:  # A tile shares each operand; a plain load hides behind the multiplies.
-            runs /= min(6, points(product.m)) if is_vector else 2
-            cost *= cost != 0.5 or expr.op != "load"
-        elif not is_vector and not is_inner and not reduces_lanes:
-            runs = outputs / extent
-        if expr.vars.isdisjoint(unrolled):
-            runs /= points(unrolled)
-        elif expr.op == "select":
-            runs *= expr.args[0].vars.isdisjoint(unrolled)
+        # An op runs for each step of the innermost loop whose variables it uses.
+        last = max((depth + 1 for depth, each in enumerate(stage.reduced) if each in expr.vars), default=0)
+        runs = outputs * points(stage.reduced[:last]) / points(each for each in unrolled if each not in expr.vars)
+        if product and is_inner:  # A tile shares each operand.
+            runs *= vectors / extent / (min(6, points(product.m)) if is_vector else min(2, vectors))
+        elif is_vector or (is_inner and not reduces_lanes and expr.dtype != INDEX):
+            runs *= vectors / extent
+        elif not reduces_lanes:
+            runs /= extent
         total += cost * runs
     return total

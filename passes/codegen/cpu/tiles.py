@@ -11,7 +11,7 @@ from korch.passes.target import Target
 _CACHE_BYTES = 256 * 1024  # What an operand may take of the second-level cache.
 _CYCLES_PER_WORKGROUP = 15_000  # Less work than this is not worth waking another thread for.
 _WORKGROUPS_PER_THREAD = 4  # Enough for a thread that starts late to be made up for.
-_BUSY_ACCUMULATORS = 10  # Fewer leave the multipliers waiting for their own results.
+_BUSY_ACCUMULATORS = 8  # Fewer leave the multipliers waiting for their own results.
 
 
 def fits_registers(rows: int, vectors: int, registers: int) -> bool:
@@ -26,7 +26,7 @@ def contraction_tiles(height: int, columns: int, width: int, registers: int) -> 
 
     def step(rows: int, vectors: int) -> float:
         # Each step multiplies and loads; the loads cost a little even where they hide behind the multiplies.
-        return max(rows * vectors, rows + vectors, _BUSY_ACCUMULATORS) + 0.15 * rows + 0.25 * vectors
+        return max(rows * vectors, rows + vectors, _BUSY_ACCUMULATORS) + 0.1 * rows + 0.4 * vectors
 
     def cost(tile: tuple[int, int]) -> float:
         sides = [[(side, extent // side), (extent % side, 1)] for side, extent in zip(tile, (height, length))]
@@ -48,7 +48,7 @@ def default_tile(nest: Nest, width: int) -> tuple[int, int]:
     if nest.reduces_lanes:
         return min(height, 4), 1
     if not nest.stage.reduction:
-        return 1, 1 if nest.unrolled or len(nest.stage.nodes) > 40 else min(length, 2)
+        return 1, 1 if nest.unrolled or len(nest.stage.nodes) > 60 else min(length, 4)
     slides = nest.down and any(
         nest.down[-1] in index.vars and not index.vars.isdisjoint(nest.stage.reduced)
         for access in nest.stage.loads
@@ -63,7 +63,7 @@ def default_tile(nest: Nest, width: int) -> tuple[int, int]:
 def blocking(plan: Schedule, tile: tuple[int, int], target: Target) -> Config:
     nest, width = plan.lead, target.vector_bytes // 4
     rows, vectors = tile
-    cycles = sum(each.cycles for each in plan.nests)
+    cycles = plan.cycles
     wanted = min(target.processors * _WORKGROUPS_PER_THREAD, int(cycles // _CYCLES_PER_WORKGROUP))
     wanted = wanted // target.processors * target.processors if target.processors > 1 else 1
     wanted = max(1, math.ceil(wanted / points(nest.fixed)))
@@ -84,7 +84,7 @@ def blocking(plan: Schedule, tile: tuple[int, int], target: Target) -> Config:
     return {
         "rows": rows,
         "vectors": vectors,
-        "unroll": 4,
+        "unroll": 1 if nest.stage.contraction and nest.reduced and points(nest.reduced[-1]) < 16 else 4,
         "row_blocks": row_blocks,
         "column_blocks": column_blocks,
         "columns_first": int(columns_first),
