@@ -28,6 +28,8 @@ def departs_from_specification(nodes: Sequence[onnx.NodeProto], samples: Sequenc
             return True
         if node.op_type == "Attention" and len(node.output) == 4:  # Its masked scores are finite.
             return True
+        if node.op_type.endswith("Loss"):  # It rounds a small loss to zero.
+            return True
         if node.op_type in ("ArgMax", "ArgMin", "Hardmax", "ReduceMax", "ReduceMin") and has_nan:
             return True
     return False
