@@ -19,6 +19,7 @@ from korch.pipeline.frontends import Model, is_pytorch, load_model, read_arrays
 from korch.pipeline.measure import Progress
 from korch.pipeline.plan import Plan, read_plan
 from korch.pipeline.runtime import Module, describe
+from korch.pipeline.scratch import reserve_scratch
 from korch.pipeline.tuner import Settings, Tuner, no_progress, open_tuner
 
 # If a module with all the rewrites is wrong, these remain: they change no rounding.
@@ -116,7 +117,10 @@ def optimize_model(model: Model, tuner: Tuner) -> Optimized:
 
     def ours(rewrites: str) -> tuple[Plan, dict[str, ir.Operation]]:
         lowered = original.clone(ip=False).operation
-        return tuner.lower(lowered, rewrites), {_OURS: lowered}
+        plan = tuner.lower(lowered, rewrites)
+        if device.target.backend == "cpu":
+            reserve_scratch(lowered)
+        return plan, {_OURS: lowered}
 
     first_rewrites = (settings.from_plan or {}).get("rewrites", "all")
     plan, sources = ours(first_rewrites)

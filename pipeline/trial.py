@@ -34,7 +34,10 @@ _CALL_US = 1000  # A short kernel is repeated within a call for about this long,
 _MAX_REPEATS = 64
 _COLD_BYTES = 1 << 18  # Weights of this size are timed where no cache holds them, as in a whole model.
 _CACHE_BYTES = 96 << 20  # More than any cache that a core or a GPU can use.
-_TIMING_US, _MIN_CALLS, _MAX_CALLS = 25_000, 5, 21
+_TIMING_US, _MIN_CALLS, _MAX_CALLS = 20_000, 7, 15
+# Outside load only adds time. So a low quantile counts, and a median this far above the minimum means measuring again.
+_QUANTILE, _DISTURBED, _ATTEMPTS = 0.15, 1.15, 3
+_QUICK = ("--verify=false", "--mlir-disable-threading")  # A third less compile time, for the same code.
 _GUARD = 1024  # Elements of poison after an output, which show a store out of bounds.
 
 
@@ -78,7 +81,9 @@ util.func public @trial({", ".join(arguments)}) -> ({types}) {{
 {generator.call(kernel, symbol)}
 util.return {", ".join(map(value_name, kernel.outputs))} : {types}
 }}"""
-        return iree_compile(text, [*job.device.flags, f"--iree-hal-benchmark-dispatch-repeat-count={job.repeats}"])
+        return iree_compile(
+            text, [*job.device.flags, *_QUICK, f"--iree-hal-benchmark-dispatch-repeat-count={job.repeats}"]
+        )
     except (Unsupported, CompileError) as error:
         return str(error)
 
@@ -100,11 +105,21 @@ def run(job: Run) -> Outcome:
     call_us, launch_us = _overheads_us(job.device)
     calls = int(np.clip(_TIMING_US / first_us, _MIN_CALLS, _MAX_CALLS))
     arguments = [[*each, *storage] for each in _with_cold_weights(job, inputs, views, calls * len(functions))]
-    latencies = np.maximum((_take_turns(functions, arguments, calls) - call_us) / job.repeats, launch_us)
-    if job.rival:
-        ratios = latencies[0] / latencies[1]
-        return Outcome(job.rival[1] * float(np.median(ratios)), noise=_noise(ratios))
-    return Outcome(float(np.quantile(latencies[0], 0.2)), noise=_noise(latencies[0]))  # Outside load only adds time.
+    latencies = np.empty((len(functions), 0))
+    for _ in range(_ATTEMPTS):
+        samples = np.maximum((_take_turns(functions, arguments, calls) - call_us) / job.repeats, launch_us)
+        latencies = np.hstack([latencies, samples])
+        if (np.median(samples, 1) < _DISTURBED * latencies.min(1)).all():
+            break
+    typical_us, *rival_us = map(float, np.quantile(latencies, _QUANTILE, axis=1))
+    noise = max(map(_noise, latencies))
+    if job.rival is None:
+        return Outcome(typical_us, noise=noise)
+    known_us, ratio = job.rival[1], typical_us / rival_us[0]
+    if ratio > 1 - noise:
+        return Outcome(known_us * max(ratio, 1), noise=noise)
+    # A rival that was disturbed just now must not make this one look faster than it ever ran.
+    return Outcome(min(typical_us, max(known_us * ratio, float(latencies[0].min()) / _DISTURBED)), noise=noise)
 
 
 def _open(device: Device) -> rt.HalDevice:
@@ -176,6 +191,6 @@ def _noise(samples: np.ndarray) -> float:
 def _overheads_us(device: Device) -> tuple[float, float]:
     """What a call costs beside its dispatches, and what the smallest dispatch costs."""
     (once, arguments), (many, _) = (_copier(device, 8, repeats) for repeats in (1, _MAX_REPEATS + 1))
-    once_us, many_us = np.quantile(_take_turns([once, many], [arguments], 100), 0.2, axis=1)
+    once_us, many_us = np.quantile(_take_turns([once, many], [arguments], 100), _QUANTILE, axis=1)
     launch_us = max(float(many_us - once_us) / _MAX_REPEATS, 0.1)
     return float(once_us) - launch_us, launch_us
