@@ -27,7 +27,6 @@ class Fission(Pass):
             graph = GraphReader(block).read(rule_for)
             for op, reason in graph.left_out:
                 op.attributes[LEFT_TO_IREE] = ir.StringAttr.get(reason)
-                op.location.emit_remark(f"'{op.name}' is left to IREE: {reason}")
             normalize(graph)
             # Merging can reveal a shredded pad, and mending that leaves its operand with a single reader.
             for _ in range(2 * self.merge):
