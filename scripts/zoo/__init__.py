@@ -1,0 +1,1 @@
+"""The architectures behind `models.py` that no library has, and the seeding of weights."""
