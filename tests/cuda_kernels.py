@@ -283,3 +283,41 @@ FORMS = {
     "chain": [two_layers, attention, causal_attention],
 }
 EXAMPLES = [example for examples in FORMS.values() for example in examples]
+
+
+def random_layouts(rng):
+    """Pads, slices, reshapes and the like, read by a convolution, a pool, a norm or nothing."""
+    build = Builder(str(rng.choice(["f32", "f16"])))
+    x = build.input(int(rng.integers(3, 9)), int(rng.integers(3, 9)), int(rng.choice([3, 4, 8, 16, 24])))
+    for _ in range(rng.integers(1, 4)):
+        x = _random_layout(build, x, rng)
+    height, width, channels = x.shape
+    reader = rng.integers(4) if min(height, width) >= 2 else 0
+    if reader == 1:
+        x = build.convolve(build.narrow(x), int(rng.choice([3, 16, 40])), 2, int(rng.integers(1, 3)))
+    elif reader == 2:
+        shape = (height - 1, width - 1, channels)
+        x = build.total(shape, [2, 2], lambda i, j, c, p, q: at(x, i + p, j + q, c), "maximumf")
+    elif reader == 3:
+        x = build.softmax(x)
+    return build.kernel(x)
+
+
+def _random_layout(build, x, rng):
+    h, w, channels = x.shape
+    other, start = build.input(h, w, 8), int(rng.choice([1, channels // 2]))
+    choices = [
+        lambda: build.pad(x, 1, float(rng.choice([0, 1.5]))),
+        lambda: build.pad(x, 1, None if min(h, w) > 1 else 0.0),
+        lambda: build.relu(x),
+        lambda: build.define((2 * h, 2 * w, channels), lambda i, j, c: load(x, (i // 2, j // 2, c))),
+        lambda: build.define((h, channels, w), lambda i, c, j: load(x, (i, j, c))),
+        lambda: build.define((h, w, channels), lambda i, j, c: load(x, (h - 1 - i, j, (c + start) % channels))),
+        lambda: build.define((h, (w + 1) // 2, channels), lambda i, j, c: load(x, (i, j * 2, c))),
+        lambda: build.define((w, h, channels), lambda i, j, c: load(x, ((i * h + j) // w, (i * h + j) % w, c))),
+        lambda: build.define(
+            (h, w, channels + 8),
+            lambda i, j, c: select(within(c, 0, channels), at(x, i, j, c), at(other, i, j, c - channels)),
+        ),
+    ]
+    return choices[rng.integers(len(choices))]()

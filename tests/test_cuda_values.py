@@ -71,6 +71,12 @@ def test_a_random_configuration_is_right_in_bf16(example):
     assert_right(kernel, config)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_random_layouts_are_right(seed):
+    kernel = cuda_kernels.random_layouts(np.random.default_rng(seed))
+    assert_right(kernel, GENERATOR.seeds(kernel)[0])
+
+
 def test_every_scalar_op_has_a_spelling():
     assert TRITON_OPS.keys() == SCALAR_OPS.keys()
     assert all(TRITON_PREDICATES[op].keys() == PREDICATES[op].keys() for op in PREDICATES)

@@ -198,7 +198,7 @@ class _Emitter:
         spoiled = let(f'tl.where({peak} == float("-inf"), float("nan"), 0.0)', peak)
         total, result = elements.apply("addf", "f32", total, spoiled), elements.apply("addf", "f32", result, spoiled)
         for fold, value in ((softmax.peak, peak), (softmax.total, total)):
-            if fold and fold.reduction:
+            if fold and fold.reduction and value.scope is self._source.root:  # Readers may be in any loop.
                 elements.define(fold.reduction, self._row_places(fold), value)
         weight = total
         for op, factor in softmax.scalings:

@@ -5,11 +5,10 @@ The constants are set so that a BERT-base layer in seven kernels takes about the
 
 from dataclasses import dataclass
 
-from korch.dialects.expr import points
 from korch.dialects.kernel import Stage
 from korch.dialects.tensor import NUMPY_TYPES
 from korch.passes.codegen.cuda.hardware import WARP_THREADS, Gpu
-from korch.passes.codegen.cuda.nest import columns_of
+from korch.passes.codegen.cuda.nest import column_count, reduced_count
 from korch.passes.codegen.cuda.tally import StageWork, Work, tally
 from korch.passes.codegen.cuda.tiling import Tiling, blocks
 from korch.passes.codegen.workload import Workload
@@ -85,7 +84,7 @@ class _Counter:
         self.demand.held = max(self.demand.held, self._accumulators * (2 if self._nest.resident else 1))
 
     def _count(self, stage: Stage, work: StageWork) -> None:
-        nest, extent = self._nest, points(columns_of(stage))
+        nest, extent = self._nest, column_count(stage)
         if nest.softmax and stage in (nest.softmax.peak, nest.softmax.total):
             self.demand.stepping_us += _EXCHANGE_US * self._tiles[nest.softmax.stage][1]
             return
@@ -110,7 +109,7 @@ class _Counter:
             if work.by_column:
                 self._count_dot(stage, work.inner, work.by_column, width, count * nest.repeats[stage])
             else:
-                terms = points(stage.reduced) * count * nest.repeats[stage]
+                terms = reduced_count(stage) * count * nest.repeats[stage]
                 self._add(work.inner, width, terms, extra=1)
                 self.demand.waiting_us += _ROUND_TRIP_US * (terms - 1) / (1 if nest.dots else 12)
 
@@ -124,8 +123,8 @@ class _Counter:
         demand.held = max(demand.held, rows * width)
 
     def _count_fold(self, stage: Stage, inner: Work) -> None:
-        width = self._tiling.width(points(stage.reduced))
-        steps = blocks(points(stage.reduced), width)
+        width = self._tiling.width(reduced_count(stage))
+        steps = blocks(reduced_count(stage), width)
         self._tiles[stage] = width, steps
         self._add(inner, width, steps, extra=1)
         is_in_registers = steps == 1 and not self._nest.dots
@@ -134,7 +133,7 @@ class _Counter:
     def _count_dot(self, stage: Stage, by_row: Work, by_column: Work, width: int, count: int) -> None:
         tiling, demand, gpu, dot = self._tiling, self.demand, self._gpu, self._nest.dots[stage]
         rows, depth = tiling.rows, tiling.depth_of(stage)
-        steps = blocks(points(stage.reduced), depth)
+        steps = blocks(reduced_count(stage), depth)
         total = count * steps
         self._tiles[stage] = depth, total
         self._add(by_row, depth, total if steps > 1 else 1)

@@ -24,6 +24,7 @@ _MAX_RECOMPUTED = 2  # A rotary embedding reads each element twice.
 _SMALL_WINDOW = 16
 _LARGE_WINDOW = 256
 _MANY_OUTPUTS = 1 << 16  # Enough to fill a GPU with no help from the reduced axes.
+_RECENT_STAGES = 256
 _SCATTERED = 1 << 20
 
 
@@ -71,7 +72,7 @@ class Nest:
         groups: dict[int, list[Stage]] = {}
         for stage in self.stages:
             if any(store.tensor in self.kernel.outputs for store in stage.stores):
-                groups.setdefault(points(columns_of(stage)), []).append(stage)
+                groups.setdefault(column_count(stage), []).append(stage)
         return groups
 
     @cached_property
@@ -107,7 +108,7 @@ class Nest:
         """How many times a sweep evaluates each stage, as when a window slides over it."""
         repeats = dict.fromkeys(self.stages, 1)
         for stage in reversed(self.stages):
-            window = 1 if stage in self.dots or stage in self.folds else points(stage.reduced)
+            window = 1 if stage in self.dots or stage in self.folds else reduced_count(stage)
             reads: Counter[tuple[Stage, bool]] = Counter()
             for access in stage.loads:
                 if access.data in self.producers and columns_of(self.producers[access.data]):
@@ -125,12 +126,12 @@ class Nest:
     @cached_property
     def resident(self) -> frozenset[int]:
         """The lengths of the sweeps that must be one tile, so that they share a dot's result in registers."""
-        return frozenset(points(columns_of(stage)) for stage in self.dots if len(self.sweeps[stage]) > 1)
+        return frozenset(column_count(stage) for stage in self.dots if len(self.sweeps[stage]) > 1)
 
     @cached_property
     def split_extent(self) -> int:
         """The length of the sweep whose blocks go to different programs, or 1."""
-        count = points(columns_of(self.stages[-1]))
+        count = column_count(self.stages[-1])
         if not self.dots:
             return 1 if self.folds else count
         return count if self.sweeps[list(self.dots)[-1]] == {count} and count not in self.resident else 1
@@ -139,12 +140,23 @@ class Nest:
         return any(sweep in self.dots for sweep in self.sweeps[stage])
 
 
+@lru_cache(maxsize=_RECENT_STAGES)
 def columns_of(stage: Stage) -> tuple[Expr, ...]:
     return tuple(axis for axis in stage.axes if axis.op == "var" and axis not in stage.rows)
 
 
+@lru_cache(maxsize=_RECENT_STAGES)
+def column_count(stage: Stage) -> int:
+    return points(columns_of(stage))
+
+
+@lru_cache(maxsize=_RECENT_STAGES)
+def reduced_count(stage: Stage) -> int:
+    return points(stage.reduced)
+
+
 def _extent(sweep: Stage | int) -> int:
-    return sweep if isinstance(sweep, int) else points(sweep.reduced)
+    return sweep if isinstance(sweep, int) else reduced_count(sweep)
 
 
 @lru_cache(maxsize=1 << 16)
@@ -192,7 +204,7 @@ def _suits_tensor_cores(product: Contraction) -> bool:
 
 
 def _is_window(stage: Stage) -> bool:
-    count, reduced = points(stage.reduced), set(stage.reduced)
+    count, reduced = reduced_count(stage), set(stage.reduced)
     if count <= _SMALL_WINDOW:
         return True
     indices = [index for access in stage.loads for index in access.args]
@@ -246,12 +258,12 @@ def _check_dots(nest: Nest) -> None:
     for stage, dot in nest.dots.items():
         if any(access.data in nest.producers for access in loads(dot.by_column)):
             raise Unsupported("an earlier stage feeds the operand that all rows share")
-        count = points(columns_of(stage))
+        count = column_count(stage)
         if any(_extent(sweep) * nest.repeats[stage] > _MAX_RECOMPUTED * count for sweep in nest.sweeps[stage]):
             raise Unsupported("its readers would compute a contraction many times over")
-        if len(nest.sweeps[stage]) > 1:
-            if count > _MAX_RESIDENT_COLUMNS or any(_extent(sweep) != count for sweep in nest.sweeps[stage]):
-                raise Unsupported("a contraction is read several times, and does not fit in one tile")
+        fits = count <= _MAX_RESIDENT_COLUMNS and all(_extent(sweep) == count for sweep in nest.sweeps[stage])
+        if len(nest.sweeps[stage]) > 1 and not fits:
+            raise Unsupported("a contraction is read several times, and does not fit in one tile")
 
 
 def _operands(kernel: Kernel, product: Contraction) -> tuple[Expr, Expr]:

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from korch.dialects.expr import points
 from korch.passes.codegen.cuda.hardware import WARP_THREADS
-from korch.passes.codegen.cuda.nest import Nest, columns_of
+from korch.passes.codegen.cuda.nest import Nest, column_count, reduced_count
 from korch.passes.codegen.cuda.tiling import MIN_DOT_SIZE, blocks, power_of_two
 
 MAX_HELD = {True: 128, False: 64}  # Elements for a thread, in a kernel with dots and in one without.
@@ -17,12 +16,12 @@ def _powers(low: int, high: int) -> list[int]:
 
 
 def _longest_sweep(nest: Nest) -> int:
-    return max([*nest.stored, *(points(stage.reduced) for stage in nest.folds)])
+    return max([*nest.stored, *(reduced_count(stage) for stage in nest.folds)])
 
 
 def _tuned_extents(nest: Nest) -> frozenset[int]:
     """The lengths of the sweeps whose tiles are `columns` wide."""
-    return (nest.dot_extents - nest.resident) & {*nest.stored, *(points(stage.reduced) for stage in nest.folds)}
+    return (nest.dot_extents - nest.resident) & {*nest.stored, *(reduced_count(stage) for stage in nest.folds)}
 
 
 def space_of(nest: Nest) -> dict[str, list[int]]:
@@ -34,7 +33,7 @@ def space_of(nest: Nest) -> dict[str, list[int]]:
             "warps": _powers(1, 16),
         }
     columns = power_of_two(max(_tuned_extents(nest), default=1))
-    depth = power_of_two(max(points(stage.reduced) for stage in nest.dots))
+    depth = power_of_two(max(reduced_count(stage) for stage in nest.dots))
     return {
         "rows": _powers(MIN_DOT_SIZE, min(max(rows, 64), 256)),
         "columns": _powers(MIN_DOT_SIZE, min(columns, 256)),
@@ -70,11 +69,11 @@ def _dot_proposals(
     nest: Nest, space: dict[str, list[int]], processors: int, shared_bytes: int
 ) -> Iterator[dict[str, int]]:
     last = list(nest.dots)[-1]
-    itemsize, extent = 4 if nest.dots[last].dtype == "f32" else 2, points(last.reduced)
+    itemsize, extent = 4 if nest.dots[last].dtype == "f32" else 2, reduced_count(last)
     for rows, columns in _DOT_TILES:
         rows, columns = min(rows, space["rows"][-1]), min(columns, space["columns"][-1])
         width = max(nest.resident, default=0)
-        width = max(power_of_two(width) if width else 0, min(columns, power_of_two(points(columns_of(last)))))
+        width = max(power_of_two(width) if width else 0, min(columns, power_of_two(column_count(last))))
         programs = nest.batch_count * blocks(nest.row_count, rows) * blocks(nest.split_extent, columns)
         # With few programs each has a multiprocessor to itself, and only depth hides the latency of its loads.
         budget = shared_bytes * (0.45 if programs > processors and rows * width < _MAX_TILE else 0.8)

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from korch.dialects.expr import points
 from korch.dialects.kernel import Stage
-from korch.passes.codegen.cuda.nest import Nest
+from korch.passes.codegen.cuda.nest import Nest, reduced_count
 
 MIN_DOT_SIZE = 16
 _SIDE_TILE = 4096  # The elements in a tile of the row work beside a dot.
@@ -40,7 +39,7 @@ class Tiling:
         return max(min(whole, self.columns if extent in nest.dot_extents else _SIDE_TILE // self.rows), MIN_DOT_SIZE)
 
     def depth_of(self, stage: Stage) -> int:
-        nest, extent = self.nest, points(stage.reduced)
+        nest, extent = self.nest, reduced_count(stage)
         if extent in nest.resident and any(stage in nest.sweeps[other] for other in nest.dots):
             return self.width(extent)
         depth = _INNER_DEPTH[nest.dots[stage].dtype] if nest.feeds_dot(stage) else self.depth
