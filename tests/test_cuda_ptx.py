@@ -102,7 +102,7 @@ def test_loose_defaults_are_pinned():
 @pytest.mark.parametrize("dtype", ["f32", "f64", "i8", "i64"])
 def test_every_scalar_op_compiles(dtype):
     def body(x, y):
-        for op in sorted(SCALAR_OPS.keys() - CASTS.keys() - {"select"}):
+        for op in sorted(SCALAR_OPS.keys() - CASTS.keys() - {"select", "fma"}):
             if op.endswith("i") == dtype.startswith("i"):
                 x = apply(op, x, y) if "y}" in TRITON_OPS[op] else apply(op, x)
         return x

@@ -82,7 +82,7 @@ def test_every_scalar_op_has_a_spelling():
     assert all(TRITON_PREDICATES[op].keys() == PREDICATES[op].keys() for op in PREDICATES)
 
 
-@pytest.mark.parametrize("op", sorted(SCALAR_OPS.keys() - CASTS.keys() - {"select"}))
+@pytest.mark.parametrize("op", sorted(SCALAR_OPS.keys() - CASTS.keys() - {"select", "fma"}))
 def test_scalar_ops_keep_their_meaning_on_awkward_values(op):
     is_integer = op.endswith("i") and op != "ceil"
     values, count = INTEGERS if is_integer else FLOATS, 2 if "y}" in TRITON_OPS[op] else 1
@@ -103,6 +103,7 @@ def test_comparisons_keep_their_meaning(op, predicate):
         *[(op, "i1", "i32") for op in ("extsi", "extui")],
         *[(op, source, "f32") for op in ("sitofp", "uitofp") for source in ("i1", "i32")],
         *[("trunci", "i32", result) for result in ("i1", "i8")],
+        ("bitcast", "i32", "f32"),
         *[(op, "i32", "i64") for op in ("extsi", "extui")],
     ],
 )

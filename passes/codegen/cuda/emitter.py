@@ -138,7 +138,7 @@ class _Emitter:
                 here = places | dict(zip(inner, map(as_index, point)))
                 if combiner == "addf" and body.op == "mulf":
                     x, y = (self._source.broadcast(self._elements.value(arg, here), shape) for arg in body.args)
-                    total = self._source.let(f"tl.fma({x}, {y}, {total})", x, y, total)
+                    total = self._elements.apply("fma", dtype, x, y, total)
                 else:
                     total = self._elements.apply(combiner, dtype, total, self._elements.value(body, here))
             return loop.update(carried, total)
@@ -186,7 +186,7 @@ class _Emitter:
             new_total, rescaled = self._across_columns("addf", "f32", weights), result
             if loop.steps > 1:
                 decay = exp(elements.apply("subf", "f32", peak, shift))
-                new_total = let(f"tl.fma({total}, {decay}, {new_total})", total, decay, new_total)
+                new_total = elements.apply("fma", "f32", total, decay, new_total)
                 rescaled = elements.apply("mulf", "f32", result, decay)
             new_result = self._multiply_add(
                 stage, places, loop, let(f"{weights}.to({TYPES[dtype]})", weights), rescaled

@@ -26,6 +26,7 @@ TRITON_OPS: dict[str, str] = {
     "addf": "{x} + {y}",
     "subf": "{x} - {y}",
     "mulf": "{x} * {y}",
+    "fma": "tl.fma({x}, {y}, {z})",
     "divf": "tl.div_rn({x}, {y})",
     "negf": "{x} * -1.0",  # Triton's `-x` is `0 - x`, which loses the sign of zero.
     "sqrt": "tl.sqrt_rn({x})",
@@ -62,6 +63,7 @@ TRITON_OPS: dict[str, str] = {
     **dict.fromkeys(("extf", "truncf", "fptosi", "trunci"), "{x}.to({type})"),
     **dict.fromkeys(("sitofp", "extsi", "index_cast"), "{sx}.to({type})"),
     **dict.fromkeys(("uitofp", "extui"), "{ux}.to({type})"),
+    "bitcast": "{x}.to({type}, bitcast=True)",
     "fptoui": "{x}.to(tl.uint64).to({type})",
 }
 _FOR_RESULT_TYPE = {
