@@ -1,6 +1,7 @@
 """Whole modules side by side: each is compiled, checked against the model and timed, away from this process."""
 
 import hashlib
+import timeit
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from korch.pipeline.workers import Failure, Workers
 _COMPILE_LIMIT_S = 1800
 _RUN_LIMIT_S = 300
 _TIMING_S = 0.3
+_FAR_BEHIND = 4
 
 
 def _compile(job: tuple[bytes, Sequence[str]]) -> bytes | str:
@@ -30,15 +32,20 @@ def _compile(job: tuple[bytes, Sequence[str]]) -> bytes | str:
 class _Heat:
     modules: Sequence[bytes]
     inputs: Sequence[np.ndarray]
+    archive: str | None = None
 
 
 def _outputs(heat: _Heat) -> list[np.ndarray]:
-    return [np.array(output) for output in Module(heat.modules[0]).run(heat.inputs)]
+    return [np.array(output) for output in Module(heat.modules[0], archive=heat.archive).run(heat.inputs)]
 
 
 def _times(heat: _Heat) -> list[float]:
-    calls = {str(number): partial(Module(vmfb).run, heat.inputs) for number, vmfb in enumerate(heat.modules)}
-    return [timing.median_us for timing in take_turns(calls, _TIMING_S).values()]
+    modules = [Module(vmfb, archive=heat.archive) for vmfb in heat.modules]
+    calls = {str(number): partial(module.run, heat.inputs) for number, module in enumerate(modules)}
+    # The better of two calls is enough for a module that is far behind.
+    times = {name: min(timeit.repeat(call, number=1, repeat=2)) * 1e6 for name, call in calls.items()}
+    close = {name: call for name, call in calls.items() if times[name] < _FAR_BEHIND * min(times.values())}
+    return list((times | {name: timing.median_us for name, timing in take_turns(close, _TIMING_S).items()}).values())
 
 
 @dataclass(frozen=True)
@@ -70,11 +77,12 @@ class Contest:
                 self.cache.put_blob(keys[names[index]], code)
         return codes
 
-    def outputs(self, vmfb: bytes) -> list[np.ndarray] | str:
-        ((_, result),) = self.workers.map(_outputs, [_Heat([vmfb], self.inputs)], timeout_s=_RUN_LIMIT_S, alone=True)
+    def outputs(self, vmfb: bytes, archive: str | None = None) -> list[np.ndarray] | str:
+        heat = _Heat([vmfb], self.inputs, archive)
+        ((_, result),) = self.workers.map(_outputs, [heat], timeout_s=_RUN_LIMIT_S, alone=True)
         return result.reason if isinstance(result, Failure) else result
 
-    def times_us(self, modules: Mapping[str, bytes]) -> dict[str, float]:
-        heat = _Heat(list(modules.values()), self.inputs)
+    def times_us(self, modules: Mapping[str, bytes], archive: str | None = None) -> dict[str, float]:
+        heat = _Heat(list(modules.values()), self.inputs, archive)
         ((_, result),) = self.workers.map(_times, [heat], timeout_s=_RUN_LIMIT_S, alone=True)
         return {} if isinstance(result, Failure) else dict(zip(modules, result))

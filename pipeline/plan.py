@@ -3,8 +3,9 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,21 @@ from korch.passes.selection.oracle import Oracle
 from korch.passes.selection.regions import Choice
 from korch.passes.selection.select import Decision
 from korch.passes.target import Target
+from korch.pipeline.devices import Device, find_device
 
 FORMAT = 1
 Plan = dict[str, Any]
+
+_DEVICE_FIELDS: dict[str, Any] = {field.name: field.type for field in fields(Target)}
+_KERNEL_FIELDS: dict[str, Any] = {
+    "key": str,
+    "generator": str,
+    "config": dict,
+    "primitives": list,
+    "outputs": list,
+    "latency_us": int | float,
+}
+_MAX_LATENCY_US = 1e12
 
 
 def op_name(location: str) -> str:
@@ -32,8 +45,10 @@ def op_name(location: str) -> str:
     found = re.match(r'(?:callsite\()*"((?:[^"\\]|\\.)*)"((?::\d+)*)', location)
     if found is None:
         return location
-    with ir.Context():
-        return ir.Attribute.parse(f'"{found[1]}"').value + found[2]
+    # MLIR escapes a backslash with another, and any other odd byte as two hexadecimal digits.
+    escapes = re.compile(rb"\\(\\|[0-9A-F]{2})")
+    name = escapes.sub(lambda each: b"\\" if each[1] == b"\\" else bytes.fromhex(each[1].decode()), found[1].encode())
+    return name.decode(errors="replace") + found[2]
 
 
 def left_to_iree(module: ir.Operation) -> list[dict[str, str]]:
@@ -103,13 +118,38 @@ def read_plan(path: str | Path) -> Plan:
         plan = json.loads(Path(path).read_bytes())
     except OSError as error:
         raise KorchError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise KorchError(f"{path} is not a plan: {error}") from error
     if not isinstance(plan, dict) or not isinstance(plan.get("kernels"), list) or "format" not in plan:
         raise KorchError(f"{path} is not a plan: it lacks a format or a list of kernels")
     if plan["format"] != FORMAT:
         raise KorchError(f"{path} has format {plan['format']}, and this korch reads {FORMAT}")
+    parts = [("it", plan, {"device": dict}), ("its device", plan.get("device"), _DEVICE_FIELDS)]
+    parts += [(f"kernel {number}", each, _KERNEL_FIELDS) for number, each in enumerate(plan["kernels"])]
+    parts += [("it", plan, {name: str}) for name in ("rewrites", "shipped") if name in plan]
+    for where, part, kinds in parts:
+        for name, kind in kinds.items():
+            if not isinstance(part, dict) or not isinstance(part.get(name), kind):
+                raise KorchError(f"{path} is a damaged plan: {where} has no valid '{name}'")
+    for number, each in enumerate(plan["kernels"]):
+        if not 0 <= each["latency_us"] < _MAX_LATENCY_US:
+            raise KorchError(f"{path} is a damaged plan: kernel {number} has no valid 'latency_us'")
     return plan
+
+
+def device_for(plan: Plan, name: str | None, precision: str, threads: int | None) -> Device:
+    """The device that a plan was made for. Code for a CPU is still compiled for this machine's instructions."""
+    target = Target(**{field: plan["device"][field] for field in _DEVICE_FIELDS})
+    target.validate()
+    own_name = target.backend if target.backend == "cpu" else f"{target.backend}:{target.arch}"
+    for option, asked, allowed in (
+        ("target", name, (own_name, target.backend, None)),
+        ("precision", precision, (target.precision, "exact")),
+        ("threads", threads, (target.processors, None)),
+    ):
+        if asked not in allowed:
+            raise KorchError(f"the plan was made with --{option} {allowed[0]}, not {asked}: leave the option out")
+    return replace(find_device(own_name, target.precision), target=target)
 
 
 class PlanOracle(Oracle):
@@ -118,9 +158,26 @@ class PlanOracle(Oracle):
     def __init__(self, plan: Plan) -> None:
         self._chosen = {str((each["key"], each["primitives"], each["outputs"])) for each in plan["kernels"]}
         self._entries = {(each["key"], each["generator"]): each for each in plan["kernels"]}
+        self._found: set[str] = set()
 
     def admits(self, candidate: Candidate) -> bool:
-        return str(_identity(candidate)) in self._chosen
+        identity = str(_identity(candidate))
+        self._found.update(self._chosen & {identity})
+        return identity in self._chosen
+
+    @contextmanager
+    def requiring_a_fit(self) -> Iterator[None]:
+        """Around selection. If the model lacks kernels of the plan, that is the error, whatever else went wrong."""
+        try:
+            yield
+        except KorchError as error:
+            if self._found == self._chosen:
+                raise KorchError(f"the plan cannot be built: {error}") from error
+        if missing := self._chosen - self._found:
+            raise KorchError(
+                "the plan was made for another model, for other shapes or by another version of korch: "
+                f"{len(missing)} of its {len(self._chosen)} kernels are not in this model"
+            )
 
     def estimate_us(self, kernel: Kernel, generator: Generator) -> float:
         if (kernel.key, generator.name) not in self._entries:
@@ -128,4 +185,10 @@ class PlanOracle(Oracle):
         return float(self._entries[kernel.key, generator.name]["latency_us"])
 
     def seeds(self, kernel: Kernel, generator: Generator) -> list[Config]:
-        return [self._entries[kernel.key, generator.name]["config"]]
+        config, space = self._entries[kernel.key, generator.name]["config"], generator.space(kernel)
+        is_well_formed = config.keys() == generator.seeds(kernel)[0].keys() and all(
+            isinstance(value, int) and value >= min([1, *space.get(name, ())]) for name, value in config.items()
+        )
+        if not (is_well_formed and generator.is_valid(kernel, config)):
+            raise KorchError(f"kernel {kernel.key} cannot run with {json.dumps(config)}")
+        return [config]

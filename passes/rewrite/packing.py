@@ -41,7 +41,29 @@ def pack_weights(build: Rewriter, primitive: Primitive) -> Expr | None:
     product = primitive.contraction
     if primitive.reduced and not product and build.target.backend == "cuda":
         return _packed_window(build, primitive)
-    return _packed(build, product) if product and reads_only_constants(product.right) else None
+    if product:
+        return _packed(build, product) if reads_only_constants(product.right) else None
+
+    def along_last_axis(access: Expr) -> Expr | None:
+        """A depthwise filter, say, gets its channels innermost as the activations have them."""
+        if access.op != "load" or not access.data.constant or not reads_only_constants(access):
+            return None
+        last = primitive.axes[-1]
+        if last not in access.vars or points(access.vars) > access.data.size or _is_along(access, last):
+            return None
+        if primitive.reduced and _is_along(access, primitive.reduced[-1]) and not _reads_along(primitive, last):
+            return None
+        return build.store(access, [*primitive.reduced, *primitive.axes])
+
+    return transform(primitive.body, along_last_axis) if primitive.axes else None
+
+
+def _is_along(access: Expr, variable: Expr) -> bool:
+    return variable not in (offset_of(access) - variable).vars
+
+
+def _reads_along(primitive: Primitive, variable: Expr) -> bool:
+    return any(_is_along(access, variable) for access in primitive.loads if not access.data.constant)
 
 
 def pack_operand(build: Rewriter, primitive: Primitive) -> Expr | None:
@@ -50,6 +72,6 @@ def pack_operand(build: Rewriter, primitive: Primitive) -> Expr | None:
     if not product or build.target.backend != "cpu" or reads_only_constants(product.right) or not product.m:
         return None
     access = product.right.args[0] if product.right.op == "extf" else product.right
-    is_along_columns = access.op == "load" and product.n[-1] not in (offset_of(access) - product.n[-1]).vars
+    is_along_columns = access.op == "load" and _is_along(access, product.n[-1])
     is_packed = access.op == "load" and access.args[-1].op == "mod"
     return None if is_along_columns or is_packed or points(product.n) <= _CPU_PANEL // 4 else _packed(build, product)

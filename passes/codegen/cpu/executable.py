@@ -29,6 +29,8 @@ class Partition:
         if nest is lead or nest.stage.contraction:
             return self.config["rows"], self.config["vectors"]
         rows, vectors = default_tile(nest, self.width)
+        if nest.across in self.plan.shared:  # A wider tile would make for too large a block of rows.
+            vectors = min(vectors, 2)
         return math.gcd(rows, self.config["rows"]) if lead.stage.contraction else rows, vectors
 
     @property
@@ -80,7 +82,7 @@ def executable_text(kernel: Kernel, partition: Partition, symbol: str) -> str:
     rows = share_of(row_block, grid[1], plan.shared[0] if is_staged else plan.lead.down, partition.unit)
     columns = share_of(column_block, grid[2], plan.lead.across, partition.config["vectors"] * partition.width)
     orders = {}
-    for stage, nest, shared in zip(kernel.stages, plan.nests, plan.shared):
+    for stage, nest, shared in zip(plan.stages, plan.nests, plan.shared):
         if stage.result in plan.scratch:
             first = [stage.axes.index(row) for row in (*nest.fixed, *shared)]
             orders[stage.result] = first + [axis for axis in range(len(stage.axes)) if axis not in first]

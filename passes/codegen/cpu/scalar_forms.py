@@ -1,11 +1,11 @@
 """Forms of scalar ops that are faster or safer on a CPU than what LLVM makes of the plain ones."""
 
 import math
-from collections.abc import Sequence
 
 from korch.dialects.expr import Expr
 from korch.dialects.scalar import apply, const, select, transform
 from korch.dialects.scalar_ops import identity
+from korch.passes.codegen.cpu.mended_math import mended, polynomial
 
 # Minimax fits, lowest power first. exp(r) for |r| <= ln(2) / 2, to 3e-9; erf(x) / x as a ratio in x * x, to 2e-8.
 _EXP = (1, 1, 0.499999934, 0.166665206, 0.0416683906, 0.00836872238, 0.00138144322)
@@ -29,7 +29,7 @@ def _replacement(expr: Expr) -> Expr | None:
         return apply(expr.op, expr.args[0], _safe_divisor(*expr.args, is_signed=expr.op.endswith("si")))
     if expr.op in ("exp", "erf") and expr.dtype == "f32":
         return _exp(*expr.args) if expr.op == "exp" else _erf(*expr.args)
-    return None
+    return mended(expr)
 
 
 def _limited(value: Expr, keeps: str, limit: float) -> Expr:
@@ -46,13 +46,6 @@ def _fma(*operands: Expr | float) -> Expr:
     return apply("fma", *(each if isinstance(each, Expr) else const(each, "f32") for each in operands))
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    total = const(coefficients[-1], "f32")
-    for coefficient in coefficients[-2::-1]:
-        total = _fma(total, x, coefficient)
-    return total
-
-
 def _exp(x: Expr) -> Expr:
     """`2 * exp(r) * 2 ** (n - 1)`. With that scale, the ends of the exponent's range give 0 and infinity by themselves."""
     x = _clamped(x, -87.5, 89.0)
@@ -60,13 +53,13 @@ def _exp(x: Expr) -> Expr:
     n = apply("subf", biased, const(_ROUNDER + 126, "f32"))
     r = _fma(n, _LN2_HIGH - math.log(2), _fma(n, -_LN2_HIGH, x))
     scale = apply("bitcast", apply("shli", apply("bitcast", biased, dtype="i32"), const(23, "i32")), dtype="f32")
-    return apply("mulf", _polynomial(r, [2 * coefficient for coefficient in _EXP]), scale)
+    return apply("mulf", polynomial(r, [2 * coefficient for coefficient in _EXP]), scale)
 
 
 def _erf(x: Expr) -> Expr:
     x = _clamped(x, -_ERF_END, _ERF_END)
     square = apply("mulf", x, x)
-    ratio = apply("divf", apply("mulf", x, _polynomial(square, _ERF_ABOVE)), _polynomial(square, _ERF_BELOW))
+    ratio = apply("divf", apply("mulf", x, polynomial(square, _ERF_ABOVE)), polynomial(square, _ERF_BELOW))
     return _clamped(ratio, -1, 1)
 
 

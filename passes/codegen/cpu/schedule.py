@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from korch.dialects.errors import Unsupported
-from korch.dialects.expr import Expr, points, var
+from korch.dialects.expr import Expr, extents, points, var
 from korch.dialects.kernel import Kernel, Stage, Store
-from korch.dialects.scalar import cost_of, offset_of, substitute
-from korch.dialects.tensor import INDEX, Tensor
+from korch.dialects.scalar import cost_of, load, offset_of, substitute, transform
+from korch.dialects.tensor import Tensor
 from korch.passes.codegen.cpu.access import Group, indices_of, is_scattered, joined_runs
 
 SCRATCH_BYTES = 32 * 1024 - 512  # The stack that `iree-compile` allows by default.
 _ENOUGH_ROWS = 16  # To keep the threads busy.
+_TRANSPOSED_BYTES = 1 << 19
 _LANE_SUM_CYCLES = 6
 _MAX_UNROLLED_EXTENT = 6
 _MAX_UNROLLED_POINTS = 36
@@ -35,6 +36,7 @@ class Nest:
 
 @dataclass(frozen=True)
 class Schedule:
+    stages: tuple[Stage, ...]
     nests: tuple[Nest, ...]
     shared: tuple[Group, ...]  # For each nest of a kernel with several, the rows that workgroups divide up.
     scratch: tuple[Tensor, ...]
@@ -59,27 +61,48 @@ class Schedule:
 
 @lru_cache(maxsize=1 << 15)
 def schedule(kernel: Kernel, width: int) -> Schedule:
-    if len(kernel.stages) == 1:
-        (stage,) = kernel.stages
-        fixed = stage.contraction.batch if stage.contraction else ()
-        return Schedule((_nest(stage, fixed, None, width),), ((),), ())
-    # The last row is often a contraction's columns, and then the rows before it make better tiles.
-    choices = [_staged(kernel, count, width) for count in sorted({len(kernel.rows), max(len(kernel.rows) - 1, 0)})]
-    fitting = [each for each in choices if each.scratch_row_bytes <= SCRATCH_BYTES]
+    stages = kernel.stages
+    if transposing := _with_transpose_apart(kernel):
+        choice = _staged_choices(transposing, kernel, width)[-1]
+        if choice.scratch_row_bytes * 2 * width <= SCRATCH_BYTES:
+            return choice
+    if len(stages) == 1:
+        fixed = stages[0].contraction.batch if stages[0].contraction else ()
+        return Schedule(stages, (_nest(stages[0], fixed, None, width),), ((),), ())
+    fitting = [each for each in _staged_choices(stages, kernel, width) if each.scratch_row_bytes <= SCRATCH_BYTES]
     if not fitting:
         raise Unsupported("one row of its intermediate results does not fit on the stack")
     return min(fitting, key=lambda each: each.cycles / min(each.rows, _ENOUGH_ROWS))
 
 
-def _staged(kernel: Kernel, count: int, width: int) -> Schedule:
-    """Workgroups divide up the first `count` rows, and run over as many of them at once as the tiles allow."""
-    stages = kernel.stages
-    split = next(
-        split for split in range(count + 1) if all(_can_share(each, each.rows[split:count]) for each in stages)
-    )
-    nests = tuple(_nest(stage, stage.rows[:split], stage.rows[split:count], width) for stage in stages)
+def _with_transpose_apart(kernel: Kernel) -> tuple[Stage, ...] | None:
+    """A large contraction that is stored rows-innermost goes through scratch, so that it writes whole cache lines."""
+    *earlier, last = kernel.stages
+    product, total = last.contraction, last.reduction
+    if not product or not total or not product.m or last.axes[-1] is not product.m[-1]:
+        return None
+    rows = last.rows if earlier else (*product.batch, *product.m)
+    if last.result.nbytes < _TRANSPOSED_BYTES or not rows or rows[-1] is not product.m[-1]:
+        return None
+    axes = (*product.batch, *product.m, *product.n)
+    number = 1 + max(primitive.output.id for primitive in kernel.primitives)
+    held = load(Tensor(number, extents(axes), total.dtype), axes)
+    stores = [Store(each.target, transform(each.value, {total: held}.get)) for each in last.stores]
+    return *earlier, Stage(axes, (Store(held, total),), rows), Stage(last.axes, tuple(stores), rows)
+
+
+def _staged_choices(stages: tuple[Stage, ...], kernel: Kernel, width: int) -> list[Schedule]:
+    """Workgroups divide up the rows, and run over as many of them at once as the tiles allow.
+
+    The last row is often a contraction's columns, and then those before it make better tiles.
+    """
     scratch = tuple(stage.result for stage in stages if stage.result not in kernel.outputs)
-    return Schedule(nests, tuple(stage.rows[split:count] for stage in stages), scratch)
+    choices = []
+    for count in sorted({len(stages[0].rows), max(len(stages[0].rows) - 1, 0)}):
+        split = next(at for at in range(count + 1) if all(_can_share(each, each.rows[at:count]) for each in stages))
+        nests = tuple(_nest(stage, stage.rows[:split], stage.rows[split:count], width) for stage in stages)
+        choices.append(Schedule(stages, nests, tuple(stage.rows[split:count] for stage in stages), scratch))
+    return choices
 
 
 def _can_share(stage: Stage, rows: Group) -> bool:
@@ -152,12 +175,15 @@ def _cycles(stage: Stage, along: Group, reduces_lanes: bool, unrolled: Group, wi
     outputs, inner = points(stage.axes), points(stage.reduced)
     total = outputs * inner * vectors / extent / 2 if stage.reduction else 0.0
     total += outputs * _LANE_SUM_CYCLES * reduces_lanes
-    for expr in (*stage.nodes, *(store.target for store in stage.stores)):
+    targets = [store.target for store in stage.stores]
+    for expr in (*stage.nodes, *targets):
         is_vector, is_inner = not expr.vars.isdisjoint(along), not expr.vars.isdisjoint(stage.reduced)
         cost = 0.0 if expr is multiply else cost_of(expr) / 2
         if expr.op == "load":
-            # In a contraction, a plain load hides behind the multiplies.
-            cost = width if is_scattered(offset_of(expr), along, width) else 0.5 * (not (product and is_inner))
+            # A tile shares the loads of a window, and those of a contraction hide behind its multiplies.
+            cost = 0.5 if not is_inner or reduces_lanes else 0.0 if product else 0.2
+            if is_scattered(offset_of(expr), along, width):
+                cost = width * (2 if expr in targets else 1)
         elif expr.op in ("min", "max", "within") or (expr.op in ("floordiv", "mod") and is_inner and not is_vector):
             cost = 1.5 * (is_inner or not is_vector)
         if not cost or (expr.op == "select" and expr.args[0].vars.intersection(unrolled)):
@@ -167,8 +193,8 @@ def _cycles(stage: Stage, along: Group, reduces_lanes: bool, unrolled: Group, wi
         runs = outputs * points(stage.reduced[:last]) / points(each for each in unrolled if each not in expr.vars)
         if product and is_inner:  # A tile shares each operand.
             runs *= vectors / extent / (min(6, points(product.m)) if is_vector else min(2, vectors))
-        elif is_vector or (is_inner and not reduces_lanes and expr.dtype != INDEX):
-            runs *= vectors / extent
+        elif is_vector:
+            runs *= vectors / extent / (2 if is_inner and expr.op == "select" and not reduces_lanes else 1)
         elif not reduces_lanes:
             runs /= extent
         total += cost * runs
