@@ -169,10 +169,12 @@ def _split_combiner(yielded: ir.Value, accumulator: ir.Value) -> tuple[str, ir.V
 
 
 def _is_uniformly(graph: Graph, value: Expr, expected: Expr) -> bool:
-    """Whether `value` only reads a fill, perhaps through reshapes."""
+    """Whether `value` only reads a fill or a splat, perhaps through reshapes."""
     while value.op != "const":
         access = next(expr for expr in reversed(list(walk(value))) if expr.op == "load")
         producer = graph.producer(access.data)
+        if producer is None and access.data.constant and (uniform := graph.uniform_value(access.data)) is not None:
+            return const(uniform, expected.dtype) is expected
         if producer is None or not producer.is_view:
             return False
         value = producer.body

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Mapping
+from types import UnionType
 from typing import Any, TypeVar, get_args
 
 from korch.dialects.errors import KorchError
@@ -21,7 +22,7 @@ def options_of(kind: type[Pass]) -> dict[str, tuple[dataclasses.Field, type]]:
     return {
         field.name.replace("_", "-"): (field, plain)
         for field in dataclasses.fields(kind)
-        for plain in get_args(field.type) or [field.type]
+        for plain in (get_args(field.type) if isinstance(field.type, UnionType) else [field.type])
         if plain in list(_READERS)
     }
 

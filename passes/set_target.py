@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from iree.compiler import ir
 
-from korch.dialects.errors import KorchError
 from korch.passes.base import Pass
 from korch.passes.target import Target
 
@@ -17,10 +16,5 @@ class SetTarget(Target, Pass):
     name: ClassVar[str] = "korch-set-target"
 
     def apply(self, module: ir.Operation) -> None:
-        if self.backend not in ("cpu", "cuda"):
-            raise KorchError(f"there is no backend called '{self.backend}': choose cpu or cuda")
-        if self.backend == "cuda" and not self.arch.startswith("sm_"):
-            raise KorchError("the cuda backend needs an architecture, such as arch=sm_90")
-        if min(self.processors, self.registers) < 1 or self.vector_bytes < 4 or self.vector_bytes.bit_count() != 1:
-            raise KorchError("a target needs processors, registers, and vectors of 4, 8, 16 or more bytes")
+        self.validate()
         Target(**asdict(self)).attach(module)

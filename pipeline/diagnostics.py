@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from iree.compiler import ir
 
+from korch.dialects.graph import tensor_blocks
+from korch.dialects.ops import LEFT_TO_IREE
+
 
 class Place(NamedTuple):
     file: str
@@ -26,16 +29,30 @@ class Diagnostic:
 
 def place_of(location: ir.Location) -> Place | None:
     """The first position in a file that a location holds."""
-    match location:
-        case ir.FileLineColLoc():
-            return Place(location.filename, location.start_line, location.start_col)
-        case ir.NameLoc():
-            return place_of(location.child_loc)
-        case ir.CallSiteLoc():
-            return place_of(location.callee) or place_of(location.caller)
-        case ir.FusedLoc():
-            return next(filter(None, map(place_of, location.locations)), None)
+    match ir.Location.from_attr(location.attr, location.context):  # A captured error's is not of its own class.
+        case ir.FileLineColLoc(filename=file, start_line=line, start_col=column):
+            return Place(file, line, column)
+        case ir.NameLoc(child_loc=child):
+            return place_of(child)
+        case ir.CallSiteLoc(callee=callee, caller=caller):
+            return place_of(callee) or place_of(caller)
+        case ir.FusedLoc(locations=parts):
+            return next(filter(None, map(place_of, parts)), None)
     return None
+
+
+def remark_at(location: ir.Location, message: str) -> Diagnostic:
+    return Diagnostic("remark", message, place_of(location))
+
+
+def remarks_after_fission(module: ir.Operation) -> list[tuple[ir.Location, str]]:
+    """What was left to IREE, and why. MLIR's bindings cannot emit a plain remark, so the caller reports these."""
+    return [
+        (op.location, f"'{op.operation.name}' is left to IREE: {op.attributes[LEFT_TO_IREE].value}")
+        for block in tensor_blocks(module)
+        for op in block.operations
+        if LEFT_TO_IREE in op.attributes
+    ]
 
 
 def flattened(diagnostic: ir.Diagnostic | ir.DiagnosticInfo) -> list[Diagnostic]:

@@ -30,6 +30,8 @@ class TorchModule(Optimized):
             return super().__call__(*args, **kwargs)
         refuse_gradients(tensors)
         given = self._arguments.tensors(args, kwargs)
+        if self.is_resident(given):
+            return self._results.rebuild(self.run(given))
         outputs = self.run([to_numpy(each) if isinstance(each, torch.Tensor) else each for each in given])
         device = tensors[0].device if tensors else "cpu"
         return self._results.rebuild([to_torch(output).to(device) for output in outputs])

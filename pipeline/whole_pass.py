@@ -1,11 +1,18 @@
 """All of korch as one pass, for `korch-opt` and the plugin."""
 
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
 from iree.compiler import ir
 
 from korch.passes.base import Pass
+from korch.pipeline.diagnostics import remark_at
+
+
+def _print_remark(location: ir.Location, message: str) -> None:
+    print(remark_at(location, message), file=sys.stderr)
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,7 @@ class Optimize(Pass):
     cache: str | None = None
     estimate: bool = False
     plan: str | None = None  # A file to write the plan to.
+    remark: Callable[[ir.Location, str], object] = _print_remark
 
     def apply(self, module: ir.Operation) -> None:
         from korch.pipeline.plugin.in_place import optimize_in_place  # The other passes start without the runtime.

@@ -16,14 +16,16 @@ from iree.compiler import ir
 from korch.dialects.errors import KorchError, Unsupported
 from korch.dialects.verify import faults
 from korch.passes.base import Pass
+from korch.passes.fission import Fission
 from korch.pipeline.compiler import bytecode
-from korch.pipeline.diagnostics import Diagnostic, collecting, place_of
+from korch.pipeline.diagnostics import Diagnostic, collecting, place_of, remark_at, remarks_after_fission
 from korch.pipeline.extensions import load_extension
 from korch.pipeline.files import atomic_write, check_writable
 from korch.pipeline.opt.arguments import parse_arguments
 from korch.pipeline.opt.expectations import mismatches
 from korch.pipeline.opt.pass_pipeline import name_of
 from korch.pipeline.passes import run_passes
+from korch.pipeline.whole_pass import Optimize
 
 _MARKER = b"// -----"
 _BYTECODE_MAGIC = b"ML\xefR"
@@ -64,12 +66,18 @@ class _Driver:
             self._dump("before", step, module)
             with self._timed(name_of(step)):
                 yield
+            if isinstance(step, Fission):
+                found.extend(remark_at(*remark) for remark in remarks_after_fission(module))
             _verify(module, found)
             self._dump("after", step, module)
 
+        def keep(location: ir.Location, message: str) -> None:
+            found.append(remark_at(location, message))
+
+        passes = [replace(step, remark=keep) if isinstance(step, Optimize) else step for step in self._passes]
         try:
             _verify(module, found)
-            run_passes(module, self._passes, around)
+            run_passes(module, passes, around)
         except _InvalidModule:
             return b""
         except (KorchError, Unsupported) as error:

@@ -6,6 +6,7 @@ The output is always a module. Its `korch.remarks` and `korch.errors` list locat
 import signal
 import sys
 from dataclasses import replace
+from typing import Any
 from urllib.parse import unquote
 
 from iree.compiler import ir
@@ -21,19 +22,13 @@ _MAX_REMARKS = 20
 def _run(module: ir.Module, text: str) -> ir.Module:
     remarks: list[tuple[ir.Location, str]] = []
 
-    def keep(diagnostic: ir.Diagnostic) -> bool:
-        if is_remark := diagnostic.severity == ir.DiagnosticSeverity.REMARK:
-            remarks.append((diagnostic.location, diagnostic.message))
-        return is_remark
-
     try:
         options = with_options(Optimize, text)
-        paths = {name: unquote(path) for name in ("cache", "plan") if (path := getattr(options, name))}
-        with module.context.attach_diagnostic_handler(keep):
-            replace(options, **paths)(module.operation)
+        paths: dict[str, Any] = {name: unquote(path) for name in ("cache", "plan") if (path := getattr(options, name))}
+        replace(options, **paths, remark=lambda *remark: remarks.append(remark))(module.operation)
     except KorchError as error:
         return _with(ir.Module.create(), "korch.errors", [(module.operation.location, f"korch: {error}")])
-    *left, summary = dict.fromkeys(remarks)
+    *left, summary = remarks
     if len(left) > _MAX_REMARKS:
         left[_MAX_REMARKS:] = [(summary[0], f"korch: {len(left) - _MAX_REMARKS} more ops are left to IREE")]
     return _with(module, "korch.remarks", [*left, summary])

@@ -9,6 +9,8 @@ from korch.dialects.errors import KorchError
 from korch.passes.fission import Fission
 from korch.pipeline.commands.display import showing_progress
 from korch.pipeline.compiler import bytecode
+from korch.pipeline.diagnostics import remarks_after_fission
+from korch.pipeline.externals import has_externals
 from korch.pipeline.files import atomic_write, check_writable
 from korch.pipeline.frontends import Model, load_model
 from korch.pipeline.frontends.model import DYNAMIC
@@ -26,6 +28,7 @@ def optimize_in_place(module: ir.Operation, options: Optimize) -> None:
     device = device_of(module, options.target, options.precision, options.threads)
     estimate = options.estimate or not device.is_present
     notes = [] if device.is_present else [f"there is no {device.target.arch} device here"]
+    _remark_on_what_is_left(module, options)
     with showing_progress() as progress:
         settings = Settings(options.budget, options.solver, options.cache, estimate, progress=progress)
         with open_tuner(device, settings) as tuner:
@@ -39,18 +42,25 @@ def optimize_in_place(module: ir.Operation, options: Optimize) -> None:
         summary = f"no plan beat stock IREE, so the module is unchanged ({plan['korch_note'] or 'ours is slower'})"
     else:
         summary = f"{len(plan['kernels'])} kernels, chosen by {'estimates' if estimate else 'measuring'}"
-    ir.Location.unknown().emit_remark("; ".join([f"korch: {summary}", *notes]))
+    options.remark(module.location, "; ".join([f"korch: {summary}", *notes]))
     if options.plan:
         with atomic_write(Path(options.plan)) as file:
             file.write(json.dumps(plan, indent=1).encode())
 
 
+def _remark_on_what_is_left(module: ir.Operation, options: Optimize) -> None:
+    split = module.clone(ip=False).operation
+    Fission(merge=False)(split)
+    for location, message in remarks_after_fission(split):
+        options.remark(location, message)
+
+
 def _as_model(module: ir.Operation) -> Model | str:
     """The module's first function as a model that can be run on made-up inputs, or why it cannot be."""
+    if has_externals(module):
+        return "it has external parameters or functions"
     copy = ir.Module.create()
     _take_over(copy.operation, module.clone(ip=False).operation)
-    if any(map(_is_defined_elsewhere, copy.body.operations)):
-        return "it has external parameters or functions"
     try:
         outline(copy)
         copy.operation.verify()
@@ -60,20 +70,9 @@ def _as_model(module: ir.Operation) -> Model | str:
     return "it has dynamic shapes" if any(DYNAMIC in spec.shape for spec in model.inputs) else model
 
 
-def _is_defined_elsewhere(op: ir.OpView) -> bool:
-    if op.operation.name in ("util.func", "func.func"):
-        return not op.regions[0].blocks
-    if "initial_value" not in op.attributes:
-        return False
-    value = op.attributes["initial_value"]
-    return not isinstance(value, ir.DenseElementsAttr) and ".parameter.named<" in str(value)
-
-
 def _replace_with_checked(module: ir.Operation, model: Model, tuner: Tuner) -> Plan:
     optimized = optimize_model(model, tuner)
     assert optimized.plan is not None
-    if optimized.plan["left_to_iree"]:
-        Fission()(module.clone(ip=False).operation)  # For its remarks: the model is in a context of its own.
     if optimized.plan["shipped"] != "stock":
         result = ir.Module.parse(bytecode(optimized.source))
         inline(result.operation)

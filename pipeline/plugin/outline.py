@@ -3,6 +3,7 @@
 from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
+from korch.dialects.ops import ops_named
 from korch.pipeline.frontends.lowering import update_signature
 
 _BODY = "korch_body"
@@ -14,7 +15,8 @@ def outline(module: ir.Module) -> None:
 
     Work that is entangled with the `hal` ops leaves the module invalid.
     """
-    blocks = (op.regions[0].blocks for op in module.body.operations if op.operation.name == "util.func")
+    functions = ops_named(module.body, "util.func")
+    blocks = (function.regions[0].blocks for function in functions)
     wrapper = next((each[0] for each in blocks if len(each) == 1 and _has_imports(each[0])), None)
     if wrapper is None:
         return
@@ -34,7 +36,7 @@ def outline(module: ir.Module) -> None:
 
     function = ir.Operation.parse(f"util.func public @{_BODY}() {{ util.return }}").operation
     module.body.append(function)
-    function.move_before(module.body.operations[0])
+    function.move_before(functions[0])
     body = function.regions[0].blocks[0]
     with ir.InsertionPoint(body.operations[0]):
         returned = ir.Operation.create("util.return", operands=results)

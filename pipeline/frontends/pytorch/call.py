@@ -57,7 +57,7 @@ class Arguments:
 
 
 class Results:
-    """What the last call gave, with its tensors taken out. Pickling finds them in any object, such as a cache of keys."""
+    """What the last call gave, less its tensors. Pickling finds them in any object, such as a cache of keys."""
 
     def __init__(self) -> None:
         self._template = b""

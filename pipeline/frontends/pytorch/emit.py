@@ -74,7 +74,7 @@ def _is_view(node: Node) -> bool:
 def _with_constants_as_arguments(
     graph: Graph, inputs: list[Node], known: Constants
 ) -> tuple[Graph, list[torch.Tensor]]:
-    """The live part of `graph`, whose arguments are `inputs` and then the constants, which the importer never copies."""
+    """The live part of `graph`, with arguments for `inputs` and then for the constants, which are never copied."""
     live, pending = set(), [graph.output_node()]
     held = {node for node, value in known.items() if isinstance(value, torch.Tensor) and not _is_view(node)}
     while pending:
