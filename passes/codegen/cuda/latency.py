@@ -10,7 +10,7 @@ from korch.dialects.tensor import NUMPY_TYPES
 from korch.passes.codegen.cuda.hardware import WARP_THREADS, Gpu
 from korch.passes.codegen.cuda.nest import column_count, reduced_count
 from korch.passes.codegen.cuda.tally import StageWork, Work, tally
-from korch.passes.codegen.cuda.tiling import Tiling, blocks
+from korch.passes.codegen.cuda.tiling import Tiling, blocks, steps_alike
 from korch.passes.codegen.workload import Workload
 from korch.passes.target import Target
 
@@ -139,7 +139,7 @@ class _Counter:
         self._add(by_row, depth, total if steps > 1 else 1)
         demand.traffic += total * by_column.traffic(width, depth)
         demand.instructions += total * width * depth * by_column.instructions
-        if steps > 1 and len(stage.reduced) > 1 and stage.reduced[-1].extent % depth:
+        if steps > 1 and not steps_alike(stage, depth):
             demand.instructions += total * rows * depth * 1.5  # Each lane finds its own place in the filter.
         is_computed = dot.by_row.op not in ("load", "select") or not by_row.accesses
         self._accumulators += rows * (width * min(self._nest.repeats[stage], 2) + depth * is_computed // 2)

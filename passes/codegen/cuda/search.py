@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from korch.passes.codegen.cuda.hardware import WARP_THREADS
 from korch.passes.codegen.cuda.nest import Nest, column_count, reduced_count
-from korch.passes.codegen.cuda.tiling import MIN_DOT_SIZE, blocks, power_of_two
+from korch.passes.codegen.cuda.tiling import MIN_DOT_SIZE, blocks, power_of_two, steps_alike
 
 MAX_HELD = {True: 128, False: 64}  # Elements for a thread, in a kernel with dots and in one without.
 _MAX_TILE = 1 << 15
@@ -81,7 +81,7 @@ def _dot_proposals(
         fitting = [
             each for each in space["depth"] if each <= deepest and 3 * (rows + width) * each * itemsize <= budget
         ]
-        even = [each for each in fitting if each >= 32 and last.reduced[-1].extent % each == 0]
+        even = [each for each in fitting if each >= 32 and extent % each == 0 and steps_alike(last, each)]
         depth = max(even or [each for each in fitting if each <= 64], default=MIN_DOT_SIZE)
         step_bytes = (rows + width) * depth * itemsize * len(nest.dots)
         stages = max(1, min(blocks(extent, depth), int(budget // step_bytes), 3 if depth > 128 else 5))

@@ -20,6 +20,15 @@ def blocks(count: int, width: int) -> int:
     return -(-count // width)
 
 
+def steps_alike(stage: Stage, depth: int) -> bool:
+    """Whether each step of a dot covers its reduced variables in one pattern, so that no lane divides in the loop."""
+    for variable in reversed(stage.reduced[1:]):
+        if depth % variable.extent:
+            return variable.extent % depth == 0
+        depth //= variable.extent
+    return True
+
+
 @dataclass(frozen=True)
 class Tiling:
     nest: Nest
