@@ -11,9 +11,10 @@ from korch.dialects.primitive import Primitive
 from korch.dialects.reader import read_graph
 from korch.dialects.writer import write_graph
 from korch.passes.base import Pass
-from korch.passes.rewrite import convolution, linear, packing
+from korch.passes.rewrite import convolution, linear, norms, packing, splitting
 from korch.passes.rewrite.builder import REWRITE_RULES, Rewriter, Rule
 from korch.passes.rewrite.layout import lay_out_channels_last
+from korch.passes.rewrite.siblings import merge_siblings
 from korch.passes.target import Target
 
 __all__ = ["REWRITE_RULES", "Rewrite", "Rewriter"]
@@ -28,9 +29,13 @@ REWRITE_RULES.update(
         "upsampling": convolution.fold_upsampling,
         "winograd": convolution.winograd,
         "few-channels": convolution.widen_few_channels,
+        "separable": convolution.separate_window,
+        "norm": norms.scale_afterwards,
+        "variance": norms.split_variance,
+        "split": splitting.split_reduction,  # Last, so that it sees the sums of all the others.
     }
 )
-_LAYOUT, _PACKING = "channels-last", "pack"
+_LAYOUT, _SIBLINGS, _PACKING = "channels-last", "siblings", "pack"
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class Rewrite(Pass):
     rules: str = "all"  # Or the names of those to apply, joined by commas.
 
     def apply(self, module: ir.Operation) -> None:
-        known = [_LAYOUT, *REWRITE_RULES, _PACKING]
+        known = [_LAYOUT, _SIBLINGS, *REWRITE_RULES, _PACKING]
         chosen = known if self.rules == "all" else list(filter(None, self.rules.split(",")))
         if unknown := set(chosen) - set(known):
             raise KorchError(f"there is no rewrite called '{min(unknown)}': choose from {', '.join(known)}")
@@ -49,6 +54,8 @@ class Rewrite(Pass):
             build = Rewriter(read_graph(block), Target.of(module))
             if _LAYOUT in chosen:
                 lay_out_channels_last(build)
+            if _SIBLINGS in chosen:
+                merge_siblings(build)
             for name, rule in REWRITE_RULES.items():
                 if name in chosen:
                     _offer(build, name, rule)

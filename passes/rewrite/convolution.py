@@ -9,8 +9,9 @@ import numpy as np
 
 from korch.dialects.evaluate import Evaluator, grid
 from korch.dialects.expr import Expr, as_index, maximum, points, var, walk
-from korch.dialects.primitive import Contraction, Primitive, reads_only_constants
+from korch.dialects.primitive import Primitive, reads_only_constants
 from korch.dialects.scalar import all_of, apply, const, reduce, select, substitute, within
+from korch.dialects.tensor import NARROW_FLOATS
 from korch.passes.rewrite.builder import Rewriter, in_memory_order
 from korch.passes.rewrite.linear import with_weights
 
@@ -21,6 +22,7 @@ _OUTPUT_TRANSFORM = ((1, 1, 1, 0), (0, 1, -1, -1))
 _MIN_WINOGRAD_CHANNELS = 16  # With fewer, the transforms cost more than the multiplies saved.
 _UPSAMPLING_FACTORS = (4, 3, 2)
 _FEW_CHANNELS = 8
+_LARGE_POOL = 25
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,11 @@ class _Window:
     source: Expr
 
 
-def _windows(product: Contraction) -> tuple[list[_Window], Expr]:
-    """The sliding axes, and the left operand in terms of their sources."""
+def _sliding(image: Expr, pixels: Sequence[Expr], taps: Sequence[Expr]) -> tuple[list[_Window], Expr]:
+    """The sliding axes, and the image in terms of their sources."""
     windows: list[_Window] = []
-    image = product.left
-    for pixel in product.m:
-        for tap in product.k:
+    for pixel in pixels:
+        for tap in taps:
             source = var(f"source{len(windows)}", pixel.extent + tap.extent - 1)
             if pixel in image.vars and tap in image.vars:
                 joined = substitute(image, {pixel: source, tap: as_index(0)})
@@ -78,7 +79,9 @@ def winograd(build: Rewriter, primitive: Primitive) -> Expr | None:
     # A GPU's matrix units outrun the transforms, and narrow operands would round between them.
     if not product or product.batch or build.target.backend != "cpu" or product.left.op != "load":
         return None
-    windows, image = _windows(product)
+    if build.target.precision in NARROW_FLOATS:
+        return None
+    windows, image = _sliding(product.left, product.m, product.k)
     windows = [window for window in windows if window.tap.extent == 3]
     channels = _others(product.k, windows)
     if (
@@ -123,7 +126,7 @@ def fold_upsampling(build: Rewriter, primitive: Primitive) -> Expr | None:
     product = with_weights(primitive)
     if not product or product.batch:
         return None
-    windows, image = _windows(product)
+    windows, image = _sliding(product.left, product.m, product.k)
     producer = build.operand(image)
     if producer and producer.kind == "layout":
         image = build.look_through(image) or image
@@ -161,7 +164,7 @@ def widen_few_channels(build: Rewriter, primitive: Primitive) -> Expr | None:
     product = with_weights(primitive)
     if not product or product.batch or points(product.n) >= _FEW_CHANNELS or len(product.k) < 2:
         return None
-    windows, _ = _windows(product)
+    windows, _ = _sliding(product.left, product.m, product.k)
     if not windows:
         return None
     window, tap = windows[-1], var("tap", windows[-1].tap.extent)
@@ -170,3 +173,22 @@ def widen_few_channels(build: Rewriter, primitive: Primitive) -> Expr | None:
     weights = substitute(product.right, {window.tap: tap})
     columns = build.contract(left, weights, _others(product.k, [window]), [*rows, tap, *product.n])
     return reduce("addf", substitute(columns, {window.source: window.pixel + tap}), [tap])
+
+
+def separate_window(build: Rewriter, primitive: Primitive) -> Expr | None:
+    """A large pool is a pool along its rows and then one along its columns."""
+    if (
+        not primitive.reduced
+        or primitive.body.args[0].op not in ("load", "extf")
+        or points(primitive.reduced) < _LARGE_POOL
+    ):
+        return None
+    (combiner, taps), term = primitive.body.data, primitive.body.args[0]
+    windows, _ = _sliding(term, primitive.axes, taps)
+    if not windows or len(taps) < 2:
+        return None
+    window = windows[0]
+    row = substitute(term, {window.pixel: window.source, window.tap: as_index(0)})
+    axes = [window.source if axis is window.pixel else axis for axis in primitive.axes]
+    pooled = build.store(reduce(combiner, row, _others(taps, [window])), axes)
+    return reduce(combiner, substitute(pooled, {window.source: window.pixel + window.tap}), [window.tap])

@@ -29,6 +29,9 @@ class VectorGenerator(Generator):
     def _width(self) -> int:
         return self.target.vector_bytes // 4
 
+    def _partition(self, kernel: Kernel, config: Config) -> Partition:
+        return Partition(schedule(kernel, self._width), config, self._width, self.target.processors)
+
     def _tiles(self, plan: Schedule) -> list[tuple[int, int]]:
         lead = plan.lead
         if lead.stage.contraction and not lead.reduces_lanes:
@@ -45,9 +48,9 @@ class VectorGenerator(Generator):
 
     def estimate_us(self, kernel: Kernel) -> float:
         plan, work = schedule(kernel, self._width), workload(kernel)
-        partition = Partition(plan, self.seeds(kernel)[0], self._width)
-        workgroups = math.prod(partition.grid)
-        threads = workgroups / math.ceil(workgroups / self.target.processors)
+        partition = self._partition(kernel, self.seeds(kernel)[0])
+        blocks = math.prod(partition.grid)
+        threads = blocks / math.ceil(blocks / self.target.processors)
         compute_us = plan.cycles / _CYCLES_PER_US
         memory_us = work.weight_bytes / _MEMORY_SPEED + work.activation_bytes / _CACHE_SPEED
         if len(plan.nests) > 1 and work.weight_bytes > _SECOND_LEVEL_BYTES:  # Each block of rows reads them again.
@@ -56,22 +59,16 @@ class VectorGenerator(Generator):
 
     def space(self, kernel: Kernel) -> Mapping[str, Sequence[int]]:
         plan = schedule(kernel, self._width)
-        counts = sorted({1, *(self.target.processors * 2**power for power in range(8))})
-        space: dict[str, Sequence[int]] = {"row_blocks": counts}
-        if len(plan.nests) == 1:
-            space["column_blocks"] = counts
+        first = self.seeds(kernel)[0]
+        names = ["row_blocks", "column_blocks"] if len(plan.nests) == 1 else ["row_blocks"]
+        space = {name: sorted({math.ceil(first[name] * 3**power) for power in range(-3, 3)}) for name in names}
         if plan.lead.stage.contraction:
             return {"columns_first": [0, 1], **space, "unroll": [1, 2, 4, 8]}
         return {"rows": [1, 2, 4, 8], "vectors": [1, 2, 4, 8], **space}
 
     def is_valid(self, kernel: Kernel, config: Config) -> bool:
-        plan = schedule(kernel, self._width)
-        try:
-            partition = Partition(plan, config, self._width)
-            grid = partition.grid
-        except Unsupported:
-            return False
-        return grid[0] > 0 and fits_registers(config["rows"], config["vectors"], self.target.registers)
+        fits_stack = self._partition(kernel, config).fitting_units > 0
+        return fits_stack and fits_registers(config["rows"], config["vectors"], self.target.registers)
 
     def executable(self, kernel: Kernel, config: Config, symbol: str) -> str:
-        return executable_text(kernel, Partition(schedule(kernel, self._width), config, self._width), symbol)
+        return executable_text(kernel, self._partition(kernel, config), symbol)

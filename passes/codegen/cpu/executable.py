@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 
 from korch.dialects.errors import Unsupported
-from korch.dialects.expr import Expr, as_index, flatten, points, unflatten
+from korch.dialects.expr import Expr, as_index, clamp, flatten, points, unflatten
 from korch.dialects.kernel import Kernel
+from korch.dialects.scalar import apply
 from korch.passes.codegen.cpu.access import flat_tensor, spread
 from korch.passes.codegen.cpu.emitter import Buffer, Emitter, memory_type
 from korch.passes.codegen.cpu.nests import NestPrinter, Share, Tiling, share_of
@@ -14,15 +15,17 @@ from korch.passes.codegen.cpu.tiles import default_tile
 from korch.passes.codegen.generator import Config
 
 _ALIGNMENT = 64
+_WORKGROUPS_PER_THREAD = 8  # From this many on, IREE hands them out eight at a time, and so unevenly.
 
 
 @dataclass(frozen=True)
 class Partition:
-    """How a configuration tiles each nest, and cuts the work into workgroups."""
+    """How a configuration tiles each nest, and cuts the work into blocks."""
 
     plan: Schedule
     config: Config
     width: int
+    threads: int
 
     def tile(self, nest: Nest) -> tuple[int, int]:
         lead = self.plan.lead
@@ -45,17 +48,23 @@ class Partition:
         return math.lcm(*sides)
 
     @property
+    def _units(self) -> int:
+        plan = self.plan
+        return math.ceil(points(plan.shared[0] if len(plan.nests) > 1 else plan.lead.down) / self.unit)
+
+    @property
+    def fitting_units(self) -> int:
+        """How many units of rows a block's scratch can hold."""
+        if points(self.plan.shared[0]) * self.plan.scratch_row_bytes <= SCRATCH_BYTES:
+            return self._units
+        return SCRATCH_BYTES // (self.unit * self.plan.scratch_row_bytes)
+
+    @property
     def row_blocks(self) -> int:
         """What the configuration asks for, or as many as it takes for a block's scratch to fit."""
-        plan = self.plan
-        extent = points(plan.shared[0] if len(plan.nests) > 1 else plan.lead.down)
-        units, wanted = math.ceil(extent / self.unit), self.config["row_blocks"]
-        if extent * plan.scratch_row_bytes > SCRATCH_BYTES:
-            fitting = SCRATCH_BYTES // (self.unit * plan.scratch_row_bytes)
-            if not fitting:
-                raise Unsupported("one tile of its intermediate results does not fit on the stack")
-            wanted = max(wanted, math.ceil(units / fitting))
-        return min(wanted, units)
+        if not self.fitting_units:
+            raise Unsupported("one tile of its intermediate results does not fit on the stack")
+        return min(max(self.config["row_blocks"], math.ceil(self._units / self.fitting_units)), self._units)
 
     @property
     def column_blocks(self) -> int:
@@ -68,18 +77,44 @@ class Partition:
 
 
 def executable_text(kernel: Kernel, partition: Partition, symbol: str) -> str:
-    plan, grid = partition.plan, partition.grid
-    out = Emitter(partition.width)
+    out, blocks = Emitter(partition.width), math.prod(partition.grid)
     tensors = (*kernel.inputs, *kernel.outputs)
     for number, tensor in enumerate(tensors):
         kind = f"memref<{tensor.size}x{memory_type(tensor.dtype)}>"
         name = out.emit(f"stream.binding.subspan %b{number}[{out.value(as_index(0))}] : !stream.binding -> {kind}")
         out.buffers[flat_tensor(tensor)] = Buffer(name, kind, tensor.size)
-    workgroup = out.bind(out.emit("stream.dispatch.workgroup.id[0] : index"), math.prod(grid))
-    fixed, row_block, column_block = unflatten(workgroup, grid)
+    workgroups = min(blocks, _WORKGROUPS_PER_THREAD * partition.threads - 1)
+    workgroup = out.bind(out.emit("stream.dispatch.workgroup.id[0] : index"), workgroups)
+    bounds = _first_block(workgroup, workgroups, blocks), _first_block(workgroup + 1, workgroups, blocks)
+    with out.loop(blocks, bounds if blocks > 1 else None) as block:
+        _print_block(out, partition, block)
 
-    is_staged = len(plan.nests) > 1
-    rows = share_of(row_block, grid[1], plan.shared[0] if is_staged else plan.lead.down, partition.unit)
+    bindings = ", ".join(f"%b{number}: !stream.binding" for number in range(len(tensors)))
+    return f"""stream.executable private @{symbol} {{
+stream.executable.export public @{symbol} workgroups() -> (index, index, index) {{
+%count = arith.constant {workgroups} : index
+%one = arith.constant 1 : index
+stream.return %count, %one, %one : index, index, index
+}}
+builtin.module {{
+func.func @{symbol}({bindings}) {{
+{out.text}
+return
+}}
+}}
+}}"""
+
+
+def _first_block(workgroup: Expr, workgroups: int, blocks: int) -> Expr:
+    """Shares shrink toward the end, so that threads finish together: one that waits 10 us is put to sleep."""
+    spare, left = blocks - workgroups, workgroups - workgroup
+    return workgroup + spare - clamp(apply("muli", left, left), 0, workgroups**2) * spare // workgroups**2
+
+
+def _print_block(out: Emitter, partition: Partition, block: Expr) -> None:
+    plan, grid = partition.plan, partition.grid
+    fixed, row_block, column_block = unflatten(block, grid)
+    rows = share_of(row_block, grid[1], plan.shared[0] if len(plan.nests) > 1 else plan.lead.down, partition.unit)
     columns = share_of(column_block, grid[2], plan.lead.across, partition.config["vectors"] * partition.width)
     orders = {}
     for stage, nest, shared in zip(plan.stages, plan.nests, plan.shared):
@@ -94,21 +129,6 @@ def executable_text(kernel: Kernel, partition: Partition, symbol: str) -> str:
         tiling = Tiling(*partition.tile(nest), partition.config["unroll"], columns_first, down, across)
         NestPrinter(out, nest, tiling, orders).print(spread(nest.fixed, fixed))
 
-    bindings = ", ".join(f"%b{number}: !stream.binding" for number in range(len(tensors)))
-    return f"""stream.executable private @{symbol} {{
-stream.executable.export public @{symbol} workgroups() -> (index, index, index) {{
-%count = arith.constant {math.prod(grid)} : index
-%one = arith.constant 1 : index
-stream.return %count, %one, %one : index, index, index
-}}
-builtin.module {{
-func.func @{symbol}({bindings}) {{
-{out.text}
-return
-}}
-}}
-}}"""
-
 
 def _allocate_scratch(out: Emitter, plan: Schedule, fixed: Expr, rows: Share | None) -> None:
     shape = points(plan.lead.fixed), points(plan.shared[0])
@@ -117,5 +137,5 @@ def _allocate_scratch(out: Emitter, plan: Schedule, fixed: Expr, rows: Share | N
         row_size = tensor.size // math.prod(shape)
         size = row_size * (rows.longest if rows else shape[1])
         kind = f"memref<{size}x{memory_type(tensor.dtype)}>"
-        name = out.emit(f"memref.alloca() alignment = {_ALIGNMENT} : {kind}")
+        name = out.emit(f"memref.alloca() alignment = {_ALIGNMENT} : {kind}", depth=0)
         out.buffers[flat_tensor(tensor)] = Buffer(name, kind, size, first_row * row_size)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cache
 
-from numpy.polynomial import Chebyshev, Polynomial
+from numpy.polynomial import chebyshev
 
 from korch.dialects.expr import Expr
 from korch.dialects.scalar import apply, const, convert, select
@@ -121,16 +121,9 @@ def _erfc_coefficients() -> list[float]:
     """`(1 + 2 * x) * exp(x * x) * erfc(x)` is nearly flat in `t = (x - centre) / (x + centre)`."""
     from scipy.special import erfcx  # Importing it takes longer than most passes.
 
-    def flat(t: float) -> float:
-        x = _ERFC_CENTRE * (1 + t) / (1 - t)
-        return (1 + 2 * x) * erfcx(x)
-
-    return Chebyshev.fit(*_samples(flat), _ERFC_DEGREE, domain=(-1, 1)).convert(kind=Polynomial).coef.tolist()
-
-
-def _samples(function: Callable[[float], float], count: int = 400) -> tuple[list[float], list[float]]:
-    nodes = [math.cos(math.pi * (n + 0.5) / count) for n in range(count)]
-    return nodes, list(map(function, nodes))
+    t = chebyshev.chebpts1(16 * _ERFC_DEGREE)
+    x = _ERFC_CENTRE * (1 + t) / (1 - t)
+    return chebyshev.cheb2poly(chebyshev.chebfit(t, (1 + 2 * x) * erfcx(x), _ERFC_DEGREE)).tolist()
 
 
 def _erfc(narrow: Expr) -> Expr:

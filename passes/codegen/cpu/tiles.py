@@ -9,8 +9,9 @@ from korch.passes.codegen.generator import Config
 from korch.passes.target import Target
 
 _CACHE_BYTES = 256 * 1024  # What an operand may take of the second-level cache.
-_CYCLES_PER_WORKGROUP = 15_000  # Less work than this is not worth waking another thread for.
-_WORKGROUPS_PER_THREAD = 4  # Enough for a thread that starts late to be made up for.
+_CYCLES_TO_SHARE = 12_000  # Less work than this is not worth a second thread.
+_CYCLES_PER_BLOCK = 1_000
+_BLOCKS_PER_THREAD = 32  # Enough for the threads to finish together.
 _BUSY_ACCUMULATORS = 8  # Fewer leave the multipliers waiting for their own results.
 
 
@@ -63,24 +64,22 @@ def default_tile(nest: Nest, width: int) -> tuple[int, int]:
 def blocking(plan: Schedule, tile: tuple[int, int], target: Target) -> Config:
     nest, width = plan.lead, target.vector_bytes // 4
     rows, vectors = tile
-    cycles = plan.cycles
-    wanted = min(target.processors * _WORKGROUPS_PER_THREAD, int(cycles // _CYCLES_PER_WORKGROUP))
-    wanted = wanted // target.processors * target.processors if target.processors > 1 else 1
-    wanted = max(1, math.ceil(wanted / points(nest.fixed)))
+    blocks = min(target.processors * _BLOCKS_PER_THREAD, int(plan.cycles // _CYCLES_PER_BLOCK))
+    if target.processors == 1 or plan.cycles < _CYCLES_TO_SHARE:
+        blocks = 1
+    wanted = math.ceil(blocks / points(nest.fixed))
     height, length = points(nest.down), points(nest.across)
     row_blocks = min(wanted, math.ceil(height / rows)) if len(plan.nests) == 1 else wanted
-    column_blocks, columns_first = math.ceil(wanted / row_blocks), False
+    # Rows come first, since columns that are cut finely leave each thread a part of every cache line.
+    column_blocks = math.ceil(wanted / row_blocks) if row_blocks < 4 * target.processors else 1
+    columns_first = len(plan.nests) > 1
     if nest.stage.contraction and len(plan.nests) == 1:
         depth_bytes = points(nest.stage.reduced) * 4
         columns_first = length * depth_bytes > _CACHE_BYTES // 2 or length > height
         if columns_first:  # A panel of weights stays in the cache while a block of rows passes over it.
             row_blocks = max(1, round(height / max(_CACHE_BYTES // depth_bytes, 128)))
             column_blocks = min(math.ceil(wanted / row_blocks), math.ceil(length / (vectors * width)))
-            row_blocks = max(row_blocks, math.ceil(wanted / column_blocks))
-            if row_blocks * column_blocks * points(nest.fixed) % target.processors:
-                row_blocks += row_blocks > 1
-    elif len(plan.nests) > 1:
-        columns_first = True
+            row_blocks = max(row_blocks, wanted // 4 // column_blocks)
     return {
         "rows": rows,
         "vectors": vectors,
