@@ -15,11 +15,10 @@ from korch.pipeline.compiler import bytecode
 from korch.pipeline.contest import Contest
 from korch.pipeline.devices import Device
 from korch.pipeline.frontends.model import Model
+from korch.pipeline.measure import Progress
 from korch.pipeline.runtime import Module, describe
 from korch.pipeline.timing import take_turns
 from korch.pipeline.workers import Failure, LocalWorkers, Workers
-
-Progress = Callable[[str, int, int], None]
 
 OURS = "korch"
 STOCK = "stock IREE"
@@ -66,12 +65,22 @@ class _Rival:
     flags: str | None = None
 
 
-def bench(model: Model, ours: Module, device: Device, cache: Cache, seconds: float, progress: Progress) -> Report:
+def bench(
+    model: Model,
+    ours: Module,
+    device: Device,
+    cache: Cache,
+    seconds: float,
+    progress: Progress,
+    *,
+    with_stock: bool = True,
+) -> Report:
     """`model` is as it was imported, and gives the inputs."""
     judge = Judge(model, device.target.precision)
     rivals = {OURS: _Rival(partial(ours.run, model.samples))}
-    with LocalWorkers() as workers:
-        rivals |= _stock_rivals(model, device, ours.threads, judge, workers, cache, progress)
+    if with_stock:
+        with LocalWorkers() as workers:
+            rivals |= _stock_rivals(model, device, ours.threads, judge, workers, cache, progress)
     for name, peer in model.peers.items():
         try:
             rivals[name] = _Rival(peer(ours.threads))
