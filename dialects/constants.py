@@ -28,10 +28,10 @@ def constant_attribute(value: ir.Value) -> ir.Attribute | None:
     if "is_mutable" in attributes or "initial_value" not in attributes:
         return None
     initial = attributes["initial_value"]
-    return initial if isinstance(initial, ir.DenseElementsAttr) or _is_resource(initial) else None
+    return initial if isinstance(initial, ir.DenseElementsAttr) or is_resource(initial) else None
 
 
-def _is_resource(attribute: ir.Attribute) -> bool:
+def is_resource(attribute: ir.Attribute) -> bool:
     try:
         ir.DenseResourceElementsAttr(attribute)  # The bindings do not give it this class by themselves.
     except ValueError:
@@ -42,14 +42,29 @@ def _is_resource(attribute: ir.Attribute) -> bool:
 def read_array(attribute: ir.Attribute) -> np.ndarray:
     shaped = ir.RankedTensorType(attribute.type)
     dtype = NUMPY_TYPES[str(shaped.element_type)]
-    if _is_resource(attribute):
+    if is_resource(attribute):
         known = _RESOURCES.get(attribute)
         return (_resource_bytes(attribute) if known is None else known).view(dtype).reshape(shaped.shape)
     if attribute.is_splat:
         return np.broadcast_to(np.asarray(attribute.get_splat_value().value).astype(dtype), shaped.shape)
-    if str(shaped.element_type) in ("bf16", "i1"):  # These have no buffer protocol.
+    # These two types have no buffer protocol.
+    if str(shaped.element_type) == "i1":
         return np.array([attribute[i] for i in range(len(attribute))], dtype).reshape(shaped.shape)
+    if str(shaped.element_type) == "bf16":
+        return _bfloat16_bits(attribute).view(dtype).reshape(shaped.shape)
     return np.asarray(attribute)
+
+
+def _bfloat16_bits(attribute: ir.Attribute) -> np.ndarray:
+    """MLIR prints many elements as one hexadecimal string, and else each as a number, or as its bits if it is none."""
+    text = str(attribute).removeprefix("dense<").partition(">")[0]
+    if text.startswith('"'):
+        return np.frombuffer(bytes.fromhex(text.strip('"').removeprefix("0x")), np.uint16)
+    bits = [
+        int(each, 16) if each.startswith("0x") else np.array(float(each), NUMPY_TYPES["bf16"]).view(np.uint16)
+        for each in re.findall(r"[^][, ]+", text)
+    ]
+    return np.array(bits, np.uint16)
 
 
 def _resource_bytes(attribute: ir.Attribute) -> np.ndarray:

@@ -1,9 +1,11 @@
 """Lowering the selected kernels to dispatches that stock IREE compiles."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 from iree.compiler import ir
 
 from korch.dialects.constants import make_constant
@@ -18,17 +20,20 @@ from korch.passes.codegen.generator import Implementation
 from korch.passes.codegen.registry import generators
 from korch.passes.target import Target
 
+Keep = Callable[[np.ndarray], np.ndarray]
+
 
 @dataclass(frozen=True)
 class Lower(Pass):
     """Fold the work on constants, and replace each `korch.kernel` with a dispatch of its implementation."""
 
     name: ClassVar[str] = "korch-lower"
+    keep: Keep | None = None  # Gives an equal array for a folded constant, to move it out of memory.
 
     def apply(self, module: ir.Operation) -> None:
         target = Target.of(module)
         for block in tensor_blocks(module):
-            _fold_constants(read_graph(block))
+            _fold_constants(read_graph(block), self.keep)
             for op in ops_named(block, KERNEL):
                 _lower_kernel(op, target)
             for op in block.operations:
@@ -42,12 +47,13 @@ def symbol_for(kernel: Kernel, implementation: Implementation) -> str:
     return f"korch_{kernel.form}_{digest[:12]}"
 
 
-def _fold_constants(graph: Graph) -> None:
+def _fold_constants(graph: Graph, keep: Keep | None) -> None:
     sinks = [sink for sink in graph.sinks if sink.tensor.constant]
     for sink in sinks:
         with ir.InsertionPoint(sink.user):
             array = graph.value_of(sink.tensor)
-            folded = make_constant(array, sink.tensor.dtype, foldable=sink.user.name != KERNEL)
+            kept = keep(array) if keep else array
+            folded = make_constant(kept, sink.tensor.dtype, foldable=sink.user.name != KERNEL and kept is array)
         sink.value.replace_all_uses_with(folded)
     erase(graph.covered, graph.block)
 

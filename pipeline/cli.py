@@ -6,7 +6,7 @@ import sys
 import typer
 
 from korch.dialects.errors import KorchError
-from korch.pipeline.commands import bench, cache, optimize, plugin_flags, run
+from korch.pipeline.commands import bench, cache, explain, optimize, plugin_flags, run
 
 app = typer.Typer(
     help="Make a model fast on IREE, by measuring the ways to cut it into kernels.",
@@ -17,6 +17,7 @@ app = typer.Typer(
 app.command()(optimize.optimize)
 app.command()(run.run)
 app.command()(bench.bench)
+app.command()(explain.explain)
 app.command()(plugin_flags.plugin_flags)
 app.add_typer(cache.app, name="cache")
 

@@ -24,24 +24,29 @@ _KINDS = {"b": "BOOL", "i": "SINT", "u": "UINT", "f": "FLOAT", "c": "COMPLEX"}
 _BYTE = np.dtype(np.uint8)
 
 _INSTANCE = rt.VmInstance()
-_DEVICES: dict[tuple[str, int], rt.HalDevice] = {}
+_DEVICES: dict[tuple[str, int, bool], rt.HalDevice] = {}
 _FLAGS_LOCK = threading.Lock()
 
 
-def get_device(driver: str, threads: int) -> rt.HalDevice:
-    """The process's one device for a driver and, on a CPU, for a number of worker threads."""
-    key = (driver, threads if driver == "local-task" else 0)
+def get_device(driver: str, threads: int, replays: bool = False) -> rt.HalDevice:
+    """The process's one device for a driver and, on a CPU, for a number of worker threads.
+
+    A GPU that `replays` makes a CUDA graph of each command buffer, which pays only if that is submitted many times.
+    """
+    key = (driver, threads if driver == "local-task" else 0, replays and driver == "cuda")
     with _FLAGS_LOCK:
         if key not in _DEVICES:
             _DEVICES[key] = _create_device(*key)
         return _DEVICES[key]
 
 
-def _create_device(driver_name: str, threads: int) -> rt.HalDevice:
+def _create_device(driver_name: str, threads: int, uses_graphs: bool) -> rt.HalDevice:
     # Flags are process-wide, and a driver reads them when it is made. So each device has a driver of its own, and
     # the default is put back for the process's other users of IREE. Workers already spin between the dispatches of
     # a call: `--task_worker_spin_us` only keeps the caller off the cores after it.
     rt.flags.parse_flags(f"--task_topology_group_count={threads}")
+    if uses_graphs:
+        rt.flags.parse_flags("--cuda_use_streams=false")
     try:
         driver = _binding.create_hal_driver(driver_name)
         device = driver.create_default_device()
@@ -50,6 +55,8 @@ def _create_device(driver_name: str, threads: int) -> rt.HalDevice:
         raise KorchError(f"there is no {kind} device to run the module on: {status_message(error)}") from error
     finally:
         rt.flags.parse_flags("--task_topology_group_count=0")
+        if uses_graphs:
+            rt.flags.parse_flags("--cuda_use_streams=true")
     # Freeing a buffer after its device crashes, and Python frees in any order at exit. So devices are never freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((driver, device, _INSTANCE)))
     _binding.disable_leak_checker()
@@ -76,10 +83,14 @@ def open_module(vmfb: bytes | mmap.mmap) -> rt.VmModule:
 class Program:
     """A module that is loaded on a device. Its calls take turns."""
 
-    def __init__(self, module: rt.VmModule, device: rt.HalDevice) -> None:
-        self._module = module
-        self._context = rt.VmContext(_INSTANCE, [rt.create_hal_module(_INSTANCE, device), module])
+    def __init__(self, module: rt.VmModule, device: rt.HalDevice, weights: rt.ParameterIndex | None = None) -> None:
+        self._module, self.device = module, device
+        parameters = [] if weights is None else [rt.create_io_parameters_module(_INSTANCE, weights.create_provider())]
+        self._context = rt.VmContext(_INSTANCE, [rt.create_hal_module(_INSTANCE, device), *parameters, module])
         self._lock = threading.Lock()
+
+    def exports(self, name: str) -> bool:
+        return name in self._module.function_names
 
     def function(self, name: str) -> Callable[[Sequence[rt.HalBufferView]], list[rt.HalBufferView]]:
         """A callable from buffer views to buffer views, which returns when the device has finished."""
@@ -91,7 +102,9 @@ class Program:
                 arguments.push_ref(view)
             with self._lock:
                 self._context.invoke(function, arguments, results)
-            return [results.get_as_object(index, rt.HalBufferView) for index in range(len(results))]
+            # A replayed module also gives command buffers, which are only ever handed back to it.
+            found = [results.get_as_ref(index) for index in range(len(results))]
+            return [each.deref(rt.HalBufferView, True) or each for each in found]
 
         return invoke
 
@@ -112,6 +125,12 @@ def download(device: rt.HalDevice, view: rt.HalBufferView, dtype: np.dtype) -> n
     """A copy of a buffer of any device."""
     as_bytes = rt.HalBufferView(view.get_buffer(), [view.byte_length], element_type(_BYTE))
     return rt.DeviceArray(device, as_bytes).to_host().view(dtype).reshape(view.shape).copy()
+
+
+def copy(device: rt.HalDevice, source: rt.HalBufferView, target: rt.HalBufferView) -> None:
+    done = device.create_semaphore(0)
+    device.queue_copy(source.get_buffer(), target.get_buffer(), [], [(done, 1)])
+    rt.HalFence.create_at(done, 1).wait()
 
 
 def share(device: rt.HalDevice, array: np.ndarray) -> rt.HalBufferView:

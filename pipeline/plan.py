@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from korch.passes.selection.regions import Choice
 from korch.passes.selection.select import Decision
 from korch.passes.target import Target
 from korch.pipeline.devices import Device, find_device
+from korch.pipeline.rationale import fates, rationales
 
 FORMAT = 1
 Plan = dict[str, Any]
@@ -40,6 +42,7 @@ _KERNEL_FIELDS: dict[str, Any] = {
 _MAX_LATENCY_US = 1e12
 
 
+@lru_cache(maxsize=1 << 14)
 def op_name(location: str) -> str:
     """The user's name for an op, or else its place in their file."""
     found = re.match(r'(?:callsite\()*"((?:[^"\\]|\\.)*)"((?::\d+)*)', location)
@@ -91,6 +94,7 @@ def _kernel_entry(choice: Choice) -> dict[str, Any]:
 
 def make_plan(decisions: Sequence[Decision], target: Target, primitives: int, left: list[dict[str, str]]) -> Plan:
     ledgers = list(dict.fromkeys(decision.ledger for decision in decisions))
+    choices = [choice for decision in decisions for choice in decision.plan]
     dropped = Counter(
         reason
         for ledger in ledgers
@@ -107,7 +111,8 @@ def make_plan(decisions: Sequence[Decision], target: Target, primitives: int, le
         "solver": "+".join(sorted({decision.selection.solver for decision in decisions})),
         "predicted_us": sum(decision.selection.latency_us for decision in decisions),
         "bound_us": sum(decision.selection.bound_us for decision in decisions),
-        "kernels": [_kernel_entry(choice) for decision in decisions for choice in decision.plan],
+        "kernels": [_kernel_entry(choice) | why for choice, why in zip(choices, rationales(decisions, op_name))],
+        "fates": fates(decisions),
         "dropped": dict(sorted(dropped.items(), key=lambda item: (-item[1], item[0]))),
         "left_to_iree": left,
     }
@@ -120,6 +125,20 @@ def read_plan(path: str | Path) -> Plan:
         raise KorchError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise KorchError(f"{path} is not a plan: {error}") from error
+    _validate(plan, path)
+    if not isinstance(plan.get("further_shapes", []), list):
+        raise KorchError(f"{path} is a damaged plan: it has no valid 'further_shapes'")
+    for each in plans_of(plan)[1:]:
+        _validate(each, path)
+    return plan
+
+
+def plans_of(plan: Plan) -> list[Plan]:
+    """One plan for each shape of a module."""
+    return [plan, *plan.get("further_shapes", ())]
+
+
+def _validate(plan: Any, path: str | Path) -> None:
     if not isinstance(plan, dict) or not isinstance(plan.get("kernels"), list) or "format" not in plan:
         raise KorchError(f"{path} is not a plan: it lacks a format or a list of kernels")
     if plan["format"] != FORMAT:
@@ -134,7 +153,6 @@ def read_plan(path: str | Path) -> Plan:
     for number, each in enumerate(plan["kernels"]):
         if not 0 <= each["latency_us"] < _MAX_LATENCY_US:
             raise KorchError(f"{path} is a damaged plan: kernel {number} has no valid 'latency_us'")
-    return plan
 
 
 def device_for(plan: Plan, name: str | None, precision: str, threads: int | None) -> Device:
@@ -186,8 +204,9 @@ class PlanOracle(Oracle):
 
     def seeds(self, kernel: Kernel, generator: Generator) -> list[Config]:
         config, space = self._entries[kernel.key, generator.name]["config"], generator.space(kernel)
-        is_well_formed = config.keys() == generator.seeds(kernel)[0].keys() and all(
-            isinstance(value, int) and value >= min([1, *space.get(name, ())]) for name, value in config.items()
+        lowest = {name: min(1, value, *space.get(name, ())) for name, value in generator.seeds(kernel)[0].items()}
+        is_well_formed = config.keys() == lowest.keys() and all(
+            isinstance(value, int) and value >= lowest[name] for name, value in config.items()
         )
         if not (is_well_formed and generator.is_valid(kernel, config)):
             raise KorchError(f"kernel {kernel.key} cannot run with {json.dumps(config)}")

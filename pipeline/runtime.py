@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from iree import _runtime_libs
@@ -18,10 +18,12 @@ from numpy.typing import ArrayLike
 
 from korch.dialects.errors import KorchError
 from korch.pipeline import hal
+from korch.pipeline.archive import Archive, archive_path
+from korch.pipeline.binding import BIND, Binding, can_bind, gpu_library, using
 from korch.pipeline.files import atomic_write
-from korch.pipeline.frontends.arrays import conform
+from korch.pipeline.frontends.arrays import conform, format_shapes
 from korch.pipeline.frontends.files import check_readable
-from korch.pipeline.signature import REFLECTION_KEY, Signature, describe
+from korch.pipeline.signature import REFLECTION_KEY, Signature, Sizes, describe
 
 __all__ = ["Module", "describe", "load"]
 
@@ -35,7 +37,12 @@ class Module:
     """A compiled model. It opens its device at the first call, and any thread may call it."""
 
     def __init__(
-        self, vmfb: bytes | str | os.PathLike[str], *, plan: dict[str, Any] | None = None, threads: int | None = None
+        self,
+        vmfb: bytes | str | os.PathLike[str],
+        *,
+        plan: dict[str, Any] | None = None,
+        threads: int | None = None,
+        archive: str | os.PathLike[str] | None = None,
     ) -> None:
         if threads is not None and threads < 1:
             raise KorchError("the number of threads must be at least 1")
@@ -51,12 +58,15 @@ class Module:
             raise KorchError(f"{name} was not made by korch: run it with iree-run-module")
         self._entry = described[0]
         self.signature = Signature.from_json(reflections[self._entry][REFLECTION_KEY])
+        self.archive = Archive(archive or archive_path(name)) if self.signature.has_archive else None
         self.inputs = self.signature.inputs
         self.outputs = self.signature.outputs
         self.plan = plan
         self.threads = threads or min(self.signature.threads, len(os.sched_getaffinity(0)))
         self._runner: Runner | None = None
         self._opening = threading.Lock()
+        self._staging: Binding | None = None  # For calls on another library's arrays.
+        self._staging_lock = threading.Lock()
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> np.ndarray | tuple[np.ndarray, ...]:
         """The model's only output, or a tuple of them. Inputs go by position or by name."""
@@ -65,11 +75,29 @@ class Module:
 
     def run(self, arrays: Sequence[ArrayLike]) -> list[np.ndarray]:
         """All outputs, for all inputs in order. No output shares memory with anything else."""
+        if self.is_resident(arrays):
+            return self._run_resident(arrays)
         conformed = [conform(spec, array) for spec, array in zip(self.inputs, arrays, strict=True)]
+        if self.signature.shapes:
+            self._check_shapes(tuple(array.shape for array in conformed))
         try:
             return (self._runner or self.open())(conformed)
         except (RuntimeError, ValueError, IndexError) as error:
             raise KorchError(f"the module failed: {hal.status_message(error)}") from error
+
+    def is_resident(self, arrays: Sequence[object]) -> bool:
+        """Whether `run` takes these PyTorch or CuPy arrays, and gives such outputs, with no trip to the host."""
+        return self.signature.driver == "cuda" and can_bind(self.signature) and gpu_library(arrays) is not None
+
+    def bind(self) -> Binding:
+        """New input and output buffers on the device, for calls that allocate and copy nothing."""
+        self.open()
+        return Binding(self._program, self._entry, self.signature)
+
+    def _run_resident(self, arrays: Sequence[Any]) -> list[Any]:
+        with self._staging_lock:
+            self._staging = self._staging or self.bind()
+            return self._staging.run_on(arrays, gpu_library(arrays))
 
     def open(self) -> Runner:
         """Load the module on its device now, or raise because this machine cannot run it."""
@@ -79,9 +107,20 @@ class Module:
             return self._runner
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the .vmfb, whole or not at all."""
+        """Write the .vmfb, and beside it the .irpa if there is one, whole or not at all."""
         with atomic_write(path) as file:
-            file.write(self._memory)
+            self._write(file, Path(path).suffix.lower())
+            if self.archive:
+                file.flush()  # If the disk is full, the older pair of files stays.
+                self.archive.save(archive_path(path))
+
+    def _write(self, file: BinaryIO, suffix: str) -> None:
+        file.write(self._memory)
+
+    def _check_shapes(self, given: Sizes) -> None:
+        if given not in self.signature.shapes:
+            known = "; ".join(format_shapes(self.inputs, sizes) for sizes in self.signature.shapes)
+            raise KorchError(f"the module has no plan for {format_shapes(self.inputs, given)}. It takes: {known}")
 
     def _in_order(self, arrays: Sequence[ArrayLike], named: Mapping[str, ArrayLike]) -> list[ArrayLike]:
         names = [spec.name for spec in self.inputs]
@@ -101,9 +140,11 @@ class Module:
         is_on_host = self.signature.driver.startswith("local")
         if is_on_host:
             _check_cpu(self.signature)
-        device = hal.get_device(self.signature.driver, self.threads)
+        device = hal.get_device(self.signature.driver, self.threads, replays=BIND in self._module.function_names)
         try:
-            invoke = hal.Program(self._module, device).function(self._entry)
+            with using(self.signature.driver):
+                self._program = hal.Program(self._module, device, self.archive and self.archive.index)
+            invoke = self._program.function(self._entry)
         except (RuntimeError, ValueError, IndexError) as error:
             raise KorchError(f"the module does not load on this device: {hal.status_message(error)}") from error
         types = [spec.dtype for spec in self.outputs]
@@ -113,8 +154,9 @@ class Module:
             return _unshared([hal.mapped(view, dtype) for view, dtype in zip(results, types)], arrays)
 
         def run_on_device(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-            results = invoke([hal.upload(device, array) for array in arrays])
-            return [hal.download(device, view, dtype) for view, dtype in zip(results, types)]
+            with using(self.signature.driver):
+                results = invoke([hal.upload(device, array) for array in arrays])
+                return [hal.download(device, view, dtype) for view, dtype in zip(results, types)]
 
         return run_on_host if is_on_host else run_on_device
 
@@ -122,6 +164,8 @@ class Module:
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Module:
     """Open a .vmfb that korch made, ready to run on this machine."""
     module = Module(path, threads=threads)
+    if module.archive:
+        module.archive.verify()
     module.open()
     return module
 

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 REFLECTION_KEY = "korch.signature"
 _FORMAT = 1
 
+Sizes = tuple[tuple[int, ...], ...]
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -30,6 +32,9 @@ class Signature:
     machine: str  # This, `features` and `threads` are about the CPU that runs the kernels, if one does.
     features: tuple[str, ...]
     threads: int
+    # For a module with several plans, the shapes of all inputs for each. `inputs` is DYNAMIC where they differ.
+    shapes: tuple[Sizes, ...] = ()
+    has_archive: bool = False  # Whether its weights are in an .irpa.
 
     def to_json(self) -> str:
         specs = {
@@ -47,10 +52,9 @@ class Signature:
             tuple(TensorSpec(name, tuple(shape), np.dtype(dtype)) for name, shape, dtype in fields[side])
             for side in ("inputs", "outputs")
         )
-        features = tuple(fields["features"])
-        return cls(
-            inputs, outputs, fields["precision"], fields["driver"], fields["machine"], features, fields["threads"]
-        )
+        device = fields["driver"], fields["machine"], tuple(fields["features"]), fields["threads"]
+        shapes = tuple(tuple(map(tuple, sizes)) for sizes in fields.get("shapes", ()))
+        return cls(inputs, outputs, fields["precision"], *device, shapes, fields.get("has_archive", False))
 
 
 def entry_function(module: "ir.Operation") -> "ir.Operation":
@@ -63,16 +67,21 @@ def entry_function(module: "ir.Operation") -> "ir.Operation":
 
 
 def describe(
-    module: "ir.Operation", inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], device: "Device"
+    module: "ir.Operation",
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+    device: "Device",
+    *,
+    shapes: Sequence[Sizes] = (),
+    has_archive: bool = False,
 ) -> None:
     """Record the signature on the entry function, from where `iree-compile` carries it into the .vmfb."""
     from iree.compiler import ir  # Running a module must not load the compiler.
 
     features = tuple(sorted(set(device.features)))
     precision, threads = device.target.precision, device.target.processors
-    signature = Signature(
-        tuple(inputs), tuple(outputs), precision, device.driver, platform.machine(), features, threads
-    )
+    host = device.driver, platform.machine(), features, threads
+    signature = Signature(tuple(inputs), tuple(outputs), precision, *host, tuple(shapes), has_archive)
     attributes = entry_function(module).attributes
     present = attributes["iree.reflection"] if "iree.reflection" in attributes else ()  # noqa: SIM401
     with module.context:

@@ -1,9 +1,10 @@
 """One run of all the passes over a module, with what it takes to measure."""
 
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 from iree.compiler import ir
 
@@ -13,7 +14,7 @@ from korch.dialects.ops import PRIMITIVE_ID
 from korch.passes.base import Pass
 from korch.passes.candidates import Identify
 from korch.passes.fission import Fission
-from korch.passes.lower import Lower
+from korch.passes.lower import Lower, symbol_for
 from korch.passes.rewrite import Rewrite
 from korch.passes.selection.blp import SOLVERS
 from korch.passes.selection.oracle import Oracle
@@ -23,6 +24,7 @@ from korch.pipeline.devices import Device
 from korch.pipeline.measure import DeviceOracle, Progress
 from korch.pipeline.passes import PASSES, run_passes
 from korch.pipeline.plan import Plan, PlanOracle, left_to_iree, make_plan
+from korch.pipeline.weights import WeightStore
 from korch.pipeline.workers import LocalWorkers, Workers
 
 DEFAULT_BUDGET_S = 200.0
@@ -67,6 +69,8 @@ class Tuner:
     workers: Workers
     cache: Cache
     started: float = field(default_factory=time.monotonic)
+    weights: WeightStore | None = None  # For a model whose weights go to an .irpa.
+    listings: dict[str, Callable[[], str]] = field(default_factory=dict)  # Each kernel's source, by its name.
 
     def _oracle(self) -> Oracle:
         settings = self.settings
@@ -88,19 +92,28 @@ class Tuner:
             nonlocal primitives
             if step.name in _STAGES:
                 self.settings.progress(_STAGES[step.name], 0, 0)
-            yield
+            is_select = isinstance(step, Select)
+            with oracle.requiring_a_fit() if is_select and isinstance(oracle, PlanOracle) else nullcontext():
+                yield
             if isinstance(step, Fission):
                 left.extend(left_to_iree(module))
                 primitives = sum(
                     PRIMITIVE_ID in op.attributes for block in tensor_blocks(module) for op in block.operations
                 )
 
+        oracle = self._oracle()
         configured = {
             Rewrite: Rewrite(rewrites),
-            Select: Select(self.settings.solver, oracle=self._oracle(), observer=decisions.append),
+            Select: Select(self.settings.solver, oracle=oracle, observer=decisions.append),
+            Lower: Lower(self.weights.keep if self.weights else None),
         }
         self.device.target.attach(module)
         run_passes(module, [configured.get(kind) or kind() for kind in PASSES], around)
+        for decision in decisions:
+            for choice in decision.plan:
+                kernel, chosen = choice.candidate.placement.kernel, choice.implementation
+                generator = decision.ledger.generators[chosen.generator]
+                self.listings[symbol_for(kernel, chosen)] = partial(generator.source, kernel, chosen.config)
         plan = make_plan(decisions, self.device.target, primitives, left)
         return {**plan, "rewrites": rewrites, "estimated": self.settings.estimate}
 

@@ -71,7 +71,7 @@ def expected():
         ("optimize dense.onnx -o out --inputs misnamed.npz", "no input named 'z'"),
         ("optimize dense.onnx -o out --shape x=4,8", "malformed shape 'x=4,8'"),
         ("optimize dense.onnx -o out --shape x=4x9", "does not fit"),
-        ("optimize open.onnx -o out --shape x=4x8 --shape x=2x8", "two shapes"),
+        ("bench open.onnx --shape x=4x8 --shape x=2x8", "two shapes"),
         ("optimize open.onnx -o out", "batch"),
         ("optimize open.onnx -o out", "--shape x="),
         ("optimize dense.onnx -o out --target tpu", "unknown target 'tpu'"),

@@ -71,6 +71,10 @@ class Generator(ABC):
     def executable(self, kernel: Kernel, config: Config, symbol: str) -> str:
         """The module-level op that `call` refers to, in text. It is named `symbol`, as is its only export."""
 
+    def source(self, kernel: Kernel, config: Config) -> str:
+        """What a person would read to see what the kernel does."""
+        return self.executable(kernel, config, "kernel") or self.call(kernel, "kernel")
+
     def call(self, kernel: Kernel, symbol: str) -> str:
         """One dispatch, in text, that reads and defines the `value_name` of each input and output."""
         results = ", ".join(map(value_name, kernel.outputs))

@@ -25,7 +25,7 @@ class Search:
         self._graph, self._candidates, self._ledger = graph, candidates, ledger
         self.kernels = [candidate.placement.kernel for candidate in candidates]
         ranks = {tensor: graph.ranks[tensor] for tensor in graph.producers if not tensor.constant}
-        self._results = [ranks[tensor] for tensor in graph.results if tensor in ranks]
+        self.results = [ranks[tensor] for tensor in graph.results if tensor in ranks]
         self._wiring = [
             (
                 tuple(ranks[tensor] for tensor in candidate.placement.inputs if tensor in ranks),
@@ -54,7 +54,7 @@ class Search:
             self._explore()
             self._second_opinions()
             tune(ledger, self._uses())
-        return select(self.options(math.inf), self._results, solver=solver, time_limit_s=_SOLVER_SECONDS)
+        return select(self.options(math.inf), self.results, solver=solver, time_limit_s=_SOLVER_SECONDS)
 
     def _explore(self) -> None:
         for rounds, hope in _PHASES:
@@ -76,7 +76,7 @@ class Search:
         ledger.try_next(doubtful, optional=True)
 
     def _uses(self) -> Counter[Kernel]:
-        return Counter(self.kernels[index] for index in sweep(self.options(math.inf), self._results))
+        return Counter(self.kernels[index] for index in sweep(self.options(math.inf), self.results))
 
     def _is_measured_plan_possible(self) -> bool:
         try:
@@ -88,7 +88,7 @@ class Search:
         """The kernels of the best plan that have no measurement, those that weigh most first."""
         options = self.options(hope)
         try:
-            plan = sweep(options, self._results)
+            plan = sweep(options, self.results)
         except Infeasible:
             raise KorchError(self._why_infeasible(options)) from None
         weights: Counter[Kernel] = Counter()

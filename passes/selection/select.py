@@ -32,6 +32,7 @@ class Decision:
     ledger: Ledger
     selection: Selection
     plan: Sequence[Choice]
+    search: Search
 
 
 class _Table(Oracle):
@@ -80,5 +81,5 @@ class Select(Pass):
             selection = search.run(self.solver)
             plan = [Choice(candidates[index], *ledger.best[search.kernels[index]]) for index in selection.chosen]
             if self.observer:
-                self.observer(Decision(graph, candidates, ledger, selection, plan))
+                self.observer(Decision(graph, candidates, ledger, selection, plan, search))
             write_plan(graph, plan)

@@ -13,7 +13,8 @@ import korch
 from korch.dialects.errors import KorchError
 from korch.pipeline.cache import Cache
 from korch.pipeline.commands import options
-from korch.pipeline.commands.display import console, duration, showing_progress
+from korch.pipeline.commands.display import console, showing_progress
+from korch.pipeline.report.wording import duration
 
 if TYPE_CHECKING:
     from korch.pipeline.bench import Report
@@ -49,7 +50,8 @@ def bench(
     with showing_progress() as progress:
         if module:
             ours = korch.load(module, threads)
-            pinned = {spec.name: spec.shape for spec in ours.inputs} | pinned
+            sizes = (ours.signature.shapes or [[spec.shape for spec in ours.inputs]])[0]
+            pinned = {spec.name: size for spec, size in zip(ours.inputs, sizes)} | pinned
         else:
             ours = korch.optimize(
                 model,
@@ -66,7 +68,7 @@ def bench(
                 progress=progress,
             )
         imported = load_model(model, pinned, arrays)
-        if _types((*imported.inputs, *imported.outputs)) != _types((*ours.inputs, *ours.outputs)):
+        if not _fit((*imported.inputs, *imported.outputs), (*ours.inputs, *ours.outputs)):
             raise KorchError(f"{module} was not made from {model} with these shapes: their inputs or outputs differ")
         backend = "cuda" if ours.signature.driver == "cuda" else "cpu"
         device = find_device(backend, ours.signature.precision, ours.threads)
@@ -81,8 +83,11 @@ def bench(
         raise KorchError(f"the module is wrong for this model: {fault}")
 
 
-def _types(specs: Sequence["TensorSpec"]) -> list[tuple]:
-    return [(spec.shape, spec.dtype) for spec in specs]
+def _fit(specs: Sequence["TensorSpec"], declared: Sequence["TensorSpec"]) -> bool:
+    from korch.pipeline.frontends.arrays import fits
+
+    is_each_alike = all(fits(a.shape, b.shape) and a.dtype == b.dtype for a, b in zip(specs, declared))
+    return len(specs) == len(declared) and is_each_alike
 
 
 def _show(report: "Report") -> None:

@@ -29,9 +29,3 @@ def showing_progress() -> Iterator[Callable[[str, int, int], None]]:
 
     with bars if errors.is_terminal else nullcontext():
         yield progress
-
-
-def duration(microseconds: float) -> str:
-    if microseconds < 1000:
-        return f"{microseconds:.1f} us"
-    return f"{microseconds / 1000:.{2 if microseconds < 1e5 else 0}f} ms"

@@ -12,8 +12,9 @@ from rich.table import Table
 
 import korch
 from korch.pipeline.commands import options
-from korch.pipeline.commands.display import console, duration, showing_progress
+from korch.pipeline.commands.display import console, showing_progress
 from korch.pipeline.files import atomic_write
+from korch.pipeline.report.wording import duration, inputs_text
 
 
 def optimize(
@@ -30,14 +31,18 @@ def optimize(
     solver: options.Solver = "auto",
     cache: options.CacheDirectory = None,
     plan: Annotated[Path | None, typer.Option(metavar="PLAN.json", help="Also write the plan here.")] = None,
+    report: Annotated[Path | None, typer.Option(metavar="OUT.html", help="Also write a page that explains it.")] = None,
     estimate: Annotated[bool, typer.Option("--estimate", help="Measure nothing: for a device that is away.")] = False,
     cluster: options.Cluster = None,
     from_plan: options.FromPlan = None,
 ) -> None:
     """Find the fastest kernels for a model, check them, and write the module."""
-    options.check_outputs([output, plan], [model, inputs])
-    options.check_outputs([output], [from_plan])
-    pinned, arrays = options.read_shapes(shapes), options.read_inputs(inputs)
+    from korch.pipeline.archive import archive_path
+    from korch.pipeline.plan import plans_of
+
+    options.check_outputs([output, plan, report], [model, inputs])
+    options.check_outputs([output, report], [from_plan])
+    pinned, arrays = options.read_shape_lists(shapes), options.read_inputs(inputs)
     with showing_progress() as progress:
         module = korch.optimize(
             model,
@@ -55,12 +60,19 @@ def optimize(
             progress=progress,
         )
     assert module.plan is not None
-    with ExitStack() as drafts:  # The plan appears only if the module has.
+    written = [output, archive_path(output)] if module.archive else [output]
+    options.check_outputs([*written, plan, report], [model, inputs])
+    with ExitStack() as drafts:  # The plan and the report appear only if the module has.
+        if report:
+            drafts.enter_context(atomic_write(report)).write(module.report().encode())
         if plan:
             drafts.enter_context(atomic_write(plan)).write(json.dumps(module.plan, indent=1).encode())
         module.save(output)
-    console().print(summary(module.plan))
-    console().print(f"Wrote {output}", soft_wrap=True)
+    for each in plans_of(module.plan):
+        if "further_shapes" in module.plan:
+            console().print(inputs_text(each), soft_wrap=True)
+        console().print(summary(each))
+    console().print(f"Wrote {' and '.join(map(str, written))}", soft_wrap=True)
 
 
 def summary(plan: Mapping[str, Any]) -> Table:
@@ -86,6 +98,8 @@ def summary(plan: Mapping[str, Any]) -> Table:
     if plan["shipped"] == "stock":
         reason = f"the plan failed: {plan['korch_note']}" if plan["korch_note"] else "no plan beat it"
         table.add_row("shipped", f"stock IREE's module, because {reason}")
+    if plan.get("replay_note"):
+        table.add_row("not replayed", plan["replay_note"])
     checked = "not checked" if plan["error"] is None else f"{plan['error']:.1e} (relative L2, to {plan['reference']})"
     table.add_row("error", checked)
     table.add_row("tuning", f"{plan['tuning_s']:.0f} s")

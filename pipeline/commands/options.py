@@ -19,7 +19,8 @@ TargetName = Annotated[
     typer.Option(metavar="cpu|cuda|cuda:sm_90", help="Default: CUDA if there is a device, else this CPU."),
 ]
 Shapes = Annotated[
-    list[str] | None, typer.Option("--shape", metavar="NAME=1x128", help="The shape of an input. Repeat it for each.")
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1x128", help="An input's shape. `optimize` makes a plan for each given."),
 ]
 Inputs = Annotated[
     Path | None, typer.Option(metavar="X.npz", help="Arrays by input name. They pin shapes and feed the checks.")
@@ -35,14 +36,21 @@ Cluster = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Compile 
 FromPlan = Annotated[Path | None, typer.Option(metavar="PLAN.json", help="Build a saved plan, with no search.")]
 
 
-def read_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+def read_shape_lists(texts: Sequence[str] | None) -> dict[str, list[tuple[int, ...]]]:
     from korch.pipeline.frontends import parse_shape
 
-    shapes: dict[str, tuple[int, ...]] = {}
+    shapes: dict[str, list[tuple[int, ...]]] = {}
     for name, shape in map(parse_shape, texts or ()):
-        if shapes.setdefault(name, shape) != shape:
-            raise KorchError(f"input {name!r} is given two shapes")
+        shapes.setdefault(name, []).append(shape)
     return shapes
+
+
+def read_shapes(texts: Sequence[str] | None) -> dict[str, tuple[int, ...]]:
+    lists = read_shape_lists(texts)
+    for name, shapes in lists.items():
+        if len(set(shapes)) > 1:
+            raise KorchError(f"input {name!r} is given two shapes, and this command takes one")
+    return {name: shapes[0] for name, shapes in lists.items()}
 
 
 def read_inputs(path: Path | None) -> dict[str, "np.ndarray"]:

@@ -30,6 +30,10 @@ def format_shape(shape: Iterable[int]) -> str:
     return "x".join("?" if size == DYNAMIC else str(size) for size in shape) or "scalar"
 
 
+def format_shapes(specs: Sequence[TensorSpec], shapes: Iterable[Iterable[int]]) -> str:
+    return ", ".join(f"{spec.name}={format_shape(shape)}" for spec, shape in zip(specs, shapes))
+
+
 def read_arrays(path: str | Path) -> dict[str, np.ndarray]:
     """The arrays of an .npz archive, by name."""
     check_readable(Path(path))

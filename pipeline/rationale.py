@@ -1,0 +1,96 @@
+"""The parts of a plan that only explain it: how its kernels are wired, and what they were chosen over."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from korch.dialects.kernel import Kernel
+from korch.dialects.tensor import NARROW_FLOATS, Tensor
+from korch.passes.candidates.growth import Candidate
+from korch.passes.selection.ledger import Ledger
+from korch.passes.selection.regions import Choice
+from korch.passes.selection.runner_up import best_without
+from korch.passes.selection.select import Decision
+
+
+def rationales(decisions: Sequence[Decision], op_name: Callable[[str], str]) -> Iterator[dict[str, Any]]:
+    """Further fields for each kernel of the plan, in launch order."""
+    number = 0
+    for decision in decisions:
+        writers: dict[Tensor, int] = {}
+        for choice, other_cut in zip(decision.plan, _other_cuts(decision)):
+            placement = choice.candidate.placement
+            generator = decision.ledger.generators[choice.implementation.generator]
+            yield {
+                "reads": sorted({writers[tensor] for tensor in placement.inputs if tensor in writers}),
+                "nodes": _nodes(choice.candidate, op_name),
+                "is_narrow": any(tensor.dtype in NARROW_FLOATS for tensor in placement.inputs),
+                "estimate_us": round(decision.ledger.oracle.estimate_us(placement.kernel, generator), 3),
+                "other_code": _other_code(decision.ledger, choice),
+                "other_cut": other_cut,
+            }
+            writers = dict.fromkeys(placement.outputs, number) | writers
+            number += 1
+
+
+def _nodes(candidate: Candidate, op_name: Callable[[str], str]) -> list[dict[str, Any]]:
+    places = {primitive.output: place for place, primitive in enumerate(candidate.primitives)}
+    return [
+        {
+            "kind": primitive.kind,
+            "op": op_name(primitive.origins[-1]) if primitive.origins else "",
+            "shape": list(primitive.output.shape),
+            "reads": [places[tensor] for tensor in primitive.inputs if tensor in places],
+        }
+        for primitive in candidate.primitives
+    ]
+
+
+def _other_code(ledger: Ledger, choice: Choice) -> dict[str, Any] | None:
+    """The second fastest implementation of the same kernel."""
+    outcomes = ledger.outcomes[choice.candidate.placement.kernel].items()
+    others = {each: outcome.latency_us for each, outcome in outcomes if outcome.latency_us is not None}
+    others.pop(choice.implementation, None)
+    if not others:
+        return None
+    best = min(others, key=others.__getitem__)
+    return {"generator": best.generator, "config": best.config, "latency_us": round(others[best], 3)}
+
+
+def _other_cuts(decision: Decision) -> Iterator[dict[str, Any] | None]:
+    """From measured kernels where those suffice, and otherwise from estimates too."""
+    search, chosen = decision.search, decision.selection.chosen
+    measured, estimated = search.options(math.inf), search.options(1.0)
+    for place in range(len(chosen)):
+        sure = best_without(measured, search.results, chosen, place)
+        swap = sure or best_without(estimated, search.results, chosen, place)
+        if swap is None:
+            yield None
+            continue
+        added = [decision.candidates[index].primitives for index in swap.added]
+        yield {
+            "replaces": len(swap.removed),
+            "kernels": [[primitive.kind for primitive in each] for each in added],
+            "rewrites": sorted({primitive.rule for each in added for primitive in each if primitive.rule}),
+            "extra_us": round(swap.extra_us, 3),
+            "is_measured": sure is not None and decision.ledger.oracle.measures,
+        }
+
+
+def fates(decisions: Sequence[Decision]) -> dict[str, int]:
+    """How many candidates came to each end."""
+    counts: Counter[str] = Counter()
+    for decision in decisions:
+        chosen = set(decision.selection.chosen)
+        for index, kernel in enumerate(decision.search.kernels):
+            counts["chosen" if index in chosen else _why_not(decision.ledger, kernel)] += 1
+    return dict(counts.most_common())
+
+
+def _why_not(ledger: Ledger, kernel: Kernel) -> str:
+    if kernel in ledger.best and ledger.oracle.measures:
+        return "measured, and part of no faster plan"
+    if kernel in ledger.best or ledger.untried(kernel):
+        return "not measured: by its estimate, part of no faster plan" + ", or out of time" * ledger.oracle.measures
+    return "failed to compile, to run or to be right" if ledger.outcomes.get(kernel) else "covered by no generator"

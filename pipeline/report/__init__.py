@@ -1,0 +1,1 @@
+"""Explaining a plan to a person."""

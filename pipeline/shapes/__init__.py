@@ -1,0 +1,1 @@
+"""Several shapes in one module."""
