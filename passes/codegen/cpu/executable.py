@@ -34,7 +34,9 @@ class Partition:
         rows, vectors = default_tile(nest, self.width)
         if nest.across in self.plan.shared:  # A wider tile would make for too large a block of rows.
             vectors = min(vectors, 2)
-        return math.gcd(rows, self.config["rows"]) if lead.stage.contraction else rows, vectors
+        if lead.stage.contraction:  # Its tile must divide the block of rows.
+            rows = max(each for each in range(1, rows + 1) if self.config["rows"] % each == 0)
+        return rows, vectors
 
     @property
     def unit(self) -> int:

@@ -12,6 +12,7 @@ _CACHE_BYTES = 256 * 1024  # What an operand may take of the second-level cache.
 _CYCLES_TO_SHARE = 12_000  # Less work than this is not worth a second thread.
 _CYCLES_PER_BLOCK = 1_000
 _BLOCKS_PER_THREAD = 32  # Enough for the threads to finish together.
+_STAGED_ROWS = 24
 _BUSY_ACCUMULATORS = 8  # Fewer leave the multipliers waiting for their own results.
 
 
@@ -69,9 +70,12 @@ def blocking(plan: Schedule, tile: tuple[int, int], target: Target) -> Config:
         blocks = 1
     wanted = math.ceil(blocks / points(nest.fixed))
     height, length = points(nest.down), points(nest.across)
-    row_blocks = min(wanted, math.ceil(height / rows)) if len(plan.nests) == 1 else wanted
+    row_blocks = min(wanted, math.ceil(height / rows))
+    if len(plan.nests) > 1:  # Each block reads all of a contraction's right operand, so it should have many rows.
+        enough = math.ceil(2 * target.processors / points(nest.fixed))
+        row_blocks = min(wanted, max(enough, points(plan.shared[0]) // (_STAGED_ROWS if nest.stage.contraction else 1)))
     # Rows come first, since columns that are cut finely leave each thread a part of every cache line.
-    column_blocks = math.ceil(wanted / row_blocks) if row_blocks < 4 * target.processors else 1
+    column_blocks = math.ceil(wanted / row_blocks) if row_blocks < 4 * target.processors and len(plan.nests) == 1 else 1
     columns_first = len(plan.nests) > 1
     if nest.stage.contraction and len(plan.nests) == 1:
         depth_bytes = points(nest.stage.reduced) * 4
