@@ -81,7 +81,12 @@ CASES = {
             scf.yield %sum : !t
           }}
           %is_once = arith.cmpi eq, %count, %one : index
-          %chosen = scf.if %is_once -> !t {{ {softmax("%y", "%looped")} scf.yield %y : !t }} else {{ scf.yield %looped : !t }}
+          %chosen = scf.if %is_once -> !t {{
+            {softmax("%y", "%looped")}
+            scf.yield %y : !t
+          }} else {{
+            scf.yield %looped : !t
+          }}
           cf.cond_br %is_once, ^twice(%chosen : !t), ^done(%outer : !t)
         ^twice(%value: !t):
           {add("%doubled", "%value", "%outer")}
@@ -115,7 +120,8 @@ CASES = {
         func.func @main(%x: !bytes) -> (!sums, !bytes) {
           %zero = arith.constant dense<0> : !sums
           %point = arith.constant 3 : i32
-          %y = linalg.quantized_matmul ins(%x, %x, %point, %point : !bytes, !bytes, i32, i32) outs(%zero : !sums) -> !sums
+          %y = linalg.quantized_matmul ins(%x, %x, %point, %point : !bytes, !bytes, i32, i32)
+              outs(%zero : !sums) -> !sums
           %empty = tensor.empty() : tensor<4x4xi4>
           %narrow = linalg.map { arith.trunci } ins(%y : !sums) outs(%empty : tensor<4x4xi4>)
           %wide = linalg.map { arith.extsi } ins(%narrow : tensor<4x4xi4>) outs(%x : !bytes)

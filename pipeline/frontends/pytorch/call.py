@@ -22,6 +22,7 @@ class Arguments:
 
     def __init__(self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._signature = inspect.signature(module.forward)
+        self._positional = len(args)
         leaves, self._tree = self._flatten(args, kwargs)
         self._fixed = {place: leaf for place, (_, leaf) in enumerate(leaves) if not isinstance(leaf, torch.Tensor)}
         catch_all = {name for name, each in self._signature.parameters.items() if each.kind == each.VAR_KEYWORD}
@@ -48,12 +49,15 @@ class Arguments:
                 raise KorchError(f"the model was optimized for {_path_name(path)}={value!r}")
         return [leaf for place, (_, leaf) in enumerate(leaves) if place not in self._fixed]
 
-    def rebuild(self, tensors: Sequence[torch.Tensor]) -> inspect.BoundArguments:
+    def rebuild(self, tensors: Sequence[torch.Tensor]) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """Arguments and keywords, split as the example's were, which an exported program insists on."""
         given = iter(tensors)
         leaves = [
             next(given) if place not in self._fixed else self._fixed[place] for place in range(self._tree.num_leaves)
         ]
-        return inspect.BoundArguments(self._signature, self._tree.unflatten(leaves))
+        bound = inspect.BoundArguments(self._signature, self._tree.unflatten(leaves))
+        keywords = list(zip(self._signature.parameters, bound.args))[self._positional :]
+        return bound.args[: self._positional], dict(keywords) | bound.kwargs
 
 
 class Results:
@@ -92,12 +96,12 @@ class Results:
 class Call(torch.nn.Module):
     """`module` with example inputs: a tensor, a sequence of arguments, or a mapping of keyword arguments."""
 
-    def __init__(self, module: torch.nn.Module, examples: Any) -> None:
+    def __init__(self, module: torch.nn.Module, examples: Any, keywords: Mapping[str, Any] | None = None) -> None:
         super().__init__()
         if isinstance(examples, Mapping):
             args, kwargs = (), dict(examples)
         else:
-            args, kwargs = tuple(examples) if isinstance(examples, list | tuple) else (examples,), {}
+            args, kwargs = tuple(examples) if isinstance(examples, list | tuple) else (examples,), dict(keywords or {})
         self.module = module
         self.arguments = Arguments(module, args, kwargs)
         examples = self.arguments.tensors(args, kwargs)
@@ -106,8 +110,8 @@ class Call(torch.nn.Module):
         self.results = Results()
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        bound = self.arguments.rebuild(tensors)
-        return self.results.take_apart(self.module(*bound.args, **bound.kwargs))
+        args, kwargs = self.arguments.rebuild(tensors)
+        return self.results.take_apart(self.module(*args, **kwargs))
 
 
 def first_line(error: Exception) -> str:

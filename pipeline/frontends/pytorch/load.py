@@ -68,8 +68,7 @@ def _call_of_program(program: torch.export.ExportedProgram, shapes: Shapes, arra
     saved = dict(zip(dict(user_inputs), pytree.tree_leaves(program.example_inputs or ())))
     tensors = _pinned_examples(specs, saved, shapes, arrays)
     args, kwargs = program.call_spec.in_spec.unflatten([tensors.get(name, value) for name, value in user_inputs])
-    module = program.module()
-    return Call(module, {**dict(zip(module.graph._codegen.pytree_info.orig_args, args)), **kwargs})
+    return Call(program.module(), args, kwargs)
 
 
 def _pinned_examples(
@@ -113,5 +112,5 @@ def _answer(call: Call, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 def _peer(call: Call, threads: int) -> Callable[[], object]:
     torch.set_num_threads(threads)
-    bound = call.arguments.rebuild(call.examples)
-    return functools.partial(torch.no_grad()(call.module), *bound.args, **bound.kwargs)
+    args, kwargs = call.arguments.rebuild(call.examples)
+    return functools.partial(torch.no_grad()(call.module), *args, **kwargs)
