@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from iree.compiler import ir
 
-from korch.dialects.constants import constant_attribute
 from korch.dialects.errors import Unsupported
 from korch.dialects.expr import UNBOUNDED, Expr, as_index, maximum, minimum
 from korch.dialects.scalar import apply, const, convert, within
@@ -69,7 +68,7 @@ class BodyReader:
         if isinstance(op, ir.Block):
             raise Unsupported("it reads a scalar that is known only at run time")
         if op.name == "arith.constant":
-            return const(constant_attribute(value).value, dtype)
+            return const(op.attributes["value"].value, dtype)
         if op.name == "linalg.index":
             return self._loops[op.attributes["dim"].value]
         if op.name == "tensor.extract":

@@ -24,7 +24,7 @@ class Store:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """One loop nest. Its values share at most one `reduce` node, and its first store is indexed by `axes` as they are."""
+    """One loop nest. Its values share at most one `reduce` node, and `axes` themselves index its first store."""
 
     axes: tuple[Expr, ...]
     stores: tuple[Store, ...]

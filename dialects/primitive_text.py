@@ -99,7 +99,8 @@ def primitive_text(primitive: Primitive, result: str, name_of: Callable[[Tensor]
     return "\n".join(
         [
             *(f"{op} {location}" for op in ops),
-            f"{result} = linalg.generic {{indexing_maps = [{', '.join(maps)}], iterator_types = [{', '.join(iterators)}]}}",
+            f"{result} = linalg.generic {{indexing_maps = [{', '.join(maps)}],",
+            f"iterator_types = [{', '.join(iterators)}]}}",
             f"{ins} outs({start} : {output.type}) {tags} {{",
             f"^bb0({', '.join(f'{argument} loc(unknown)' for argument in arguments)}):",
             *(f"{line} loc(unknown)" for line in body.lines[hoisted:]),

@@ -88,6 +88,8 @@ def _simplified(op: str, args: Sequence[Expr], dtype: str) -> Expr | None:
         if first.op == last.op == "within" and first.args == last.args:
             return within(first.args[0], max(first.data[0], last.data[0]), min(first.data[1], last.data[1]))
     undoes_cast = first.op == {"truncf": "extf", "index_cast": "index_cast"}.get(op) and first.dtype != INDEX
+    if undoes_cast and op == "index_cast" and first.dtype != "i64":  # A narrower integer may have wrapped.
+        undoes_cast = max(-first.args[0].low, first.args[0].high) < 2 ** (int(first.dtype[1:]) - 1)
     if (undoes_cast or (op == "extf" and first.data == IMPLIED)) and first.args[0].dtype == dtype:
         return first.args[0]
     return None
@@ -121,7 +123,9 @@ def reduce(combiner: str, body: Expr, variables: Iterable[Expr]) -> Expr:
     bound = [variable for variable in variables if variable.op == "var"]
     if not bound:
         return body
-    names = axes_of(extents(bound), "r")
+    prefix = "r"
+    while not (body.vars - set(bound)).isdisjoint(names := axes_of(extents(bound), prefix)):
+        prefix += "r"  # A variable that stays free must not be captured.
     return node("reduce", body.dtype, (substitute(body, dict(zip(bound, names))),), (combiner, names))
 
 

@@ -1,5 +1,6 @@
 """The scalar operations that a primitive may hold: their MLIR names, their NumPy meaning and their rough cost."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
@@ -140,8 +141,8 @@ PREDICATES: dict[str, dict[str, Function]] = {
         "true": lambda x, y: (x < y) | True,
     },
     "cmpi": {
-        "eq": np.equal,
-        "ne": np.not_equal,
+        "eq": operator.eq,
+        "ne": operator.ne,
         **{f"s{name}": _ORDERINGS[name] for name in ("lt", "le", "gt", "ge")},
         **{f"u{name}": _unsigned(_ORDERINGS[name]) for name in ("lt", "le", "gt", "ge")},
     },

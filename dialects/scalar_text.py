@@ -43,7 +43,7 @@ def print_op(
             arg if factor == 1 else emit(f"arith.muli {arg}, {name(as_index(factor))} : {index}")
             for arg, factor in zip(args, expr.data[1])
         ]
-        total, *rest = terms + [name(as_index(expr.data[0]))] if expr.data[0] else terms
+        total, *rest = [*terms, name(as_index(expr.data[0]))] if expr.data[0] else terms
         for term in rest:
             total = emit(f"arith.addi {total}, {term} : {index}")
         return total

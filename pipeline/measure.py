@@ -65,7 +65,7 @@ class DeviceOracle(Oracle):
 
     def _recall(self, trial: Trial) -> Outcome | None:
         known = self._cache.get(*self._row(trial))
-        return known and Outcome(known.latency_us, known.failure, known.features.get("noise", 0.01))
+        return Outcome(known.latency_us, known.failure, known.features.get("noise", 0.01)) if known else None
 
     def _record(self, trial: Trial, result: Outcome | Failure) -> Outcome:
         outcome = Outcome(None, result.reason) if isinstance(result, Failure) else result

@@ -69,7 +69,9 @@ class _Entrant:
 
     @property
     def fault(self) -> str | None:
-        return self.code if isinstance(self.code, str) else self.agreement and self.agreement.fault
+        if isinstance(self.code, str):
+            return self.code
+        return self.agreement.fault if self.agreement else None
 
 
 def optimize(
@@ -220,9 +222,11 @@ def optimize_model(model: Model, tuner: Tuner, judge: Judge | None = None) -> Op
     if device.replays and _OURS in right:
         settings.progress("Recording the module", 0, 0)
         fault_of = (lambda outputs: judge(outputs).fault) if can_run else None
-        replayed = contest.replay(bytecode(entrants[_OURS].source), right[_OURS], fault_of, settings.measures)
+        entrant = entrants[_OURS]
+        source, archive = bytecode(entrant.source), entrant.archive_path
+        replayed = contest.replay(source, right[_OURS], fault_of, settings.measures, archive)
         if isinstance(replayed, bytes):
-            right[_OURS] = replayed
+            right[_OURS] = entrant.code = replayed
         plan["replay_note"] = replayed if isinstance(replayed, str) else None
     settings.progress("Timing the module", 0, 0)
     times: dict[str, float] = {}

@@ -20,8 +20,8 @@ def normalize(graph: Graph) -> None:
     views: dict[Tensor, Reader] = {}
     known: dict[tuple[Expr, tuple[int, ...]], Tensor] = {}
     for source in graph.sources:
-        if source.constant and (value := graph.uniform_value(source)) is not None:
-            views[source] = Primitive(source, const(value, source.dtype)).at
+        if source.constant and (number := graph.uniform_value(source)) is not None:
+            views[source] = Primitive(source, const(number, source.dtype)).at
 
     for primitive in graph.primitives():
         body = with_closed_forms(replace_loads(primitive.body, views), constants)

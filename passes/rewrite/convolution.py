@@ -134,7 +134,8 @@ def fold_upsampling(build: Rewriter, primitive: Primitive) -> Expr | None:
     if not windows or None in repetitions:
         return None
 
-    coarse_sources, taps, rows, hits, reading, writing = [], [], [], [], {}, {}
+    coarse_sources, taps, rows, hits, reading = [], [], [], [], {}
+    writing: dict[Expr, Expr] = {}
     for axis, (window, (factor, shift)) in enumerate(zip(windows, filter(None, repetitions))):
         spans = {(phase + shift + window.tap.high) // factor - (phase + shift) // factor + 1 for phase in range(factor)}
         if len(spans) > 1 or window.tap.extent in spans:  # Uneven phases would need zero taps, and 0 * inf is NaN.

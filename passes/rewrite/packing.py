@@ -67,7 +67,7 @@ def _reads_along(primitive: Primitive, variable: Expr) -> bool:
 
 
 def pack_operand(build: Rewriter, primitive: Primitive) -> Expr | None:
-    """A CPU reads vectors along the columns, so an operand that lies the other way, as attention's keys do, is copied."""
+    """A CPU reads along the columns, so an operand that lies the other way, like attention's keys, is copied."""
     product = primitive.contraction
     if not product or build.target.backend != "cpu" or reads_only_constants(product.right) or not product.m:
         return None

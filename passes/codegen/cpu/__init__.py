@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import ClassVar
 
 from korch.dialects.errors import Unsupported
@@ -16,6 +17,7 @@ from korch.passes.codegen.workload import workload
 
 _CYCLES_PER_US = 3000
 _LAUNCH_US = 4.0
+_TILES_TRIED, _SEEDS = 6, 3
 # For one core, in bytes per microsecond.
 _MEMORY_SPEED, _CACHE_SPEED = 16e3, 40e3
 _SECOND_LEVEL_BYTES = 384 * 1024
@@ -40,8 +42,11 @@ class VectorGenerator(Generator):
 
     def seeds(self, kernel: Kernel) -> list[Config]:
         plan = schedule(kernel, self._width)
-        configs = [blocking(plan, tile, self.target) for tile in self._tiles(plan)[:3]]
-        valid = [config for config in configs if self.is_valid(kernel, config)]
+        tiles = self._tiles(plan)
+        # A shorter tile may fit on the stack where the best does not, but a very short one is bound by its loads.
+        tiles = [tile for tile in tiles[:_TILES_TRIED] if tile[0] >= min(4, tiles[0][0])]
+        configs = (blocking(plan, tile, self.target) for tile in tiles)
+        valid: list[Config] = list(islice((each for each in configs if self.is_valid(kernel, each)), _SEEDS))
         if not valid:
             raise Unsupported("one tile of its intermediate results does not fit on the stack")
         return valid

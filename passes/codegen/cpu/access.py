@@ -76,7 +76,7 @@ def is_scattered(offset: Expr, group: Group, width: int) -> bool:
 
 
 def segments(variable: Expr, roots: Sequence[Expr]) -> list[tuple[int, int]]:
-    """Ranges of a variable inside which no guard or clamp on it alone changes sides: a pad's edges, a concat's parts."""
+    """Ranges of a variable in which no guard or clamp on it alone changes sides: a pad's edges, a concat's parts."""
     indices = [expr for expr in walk(*roots) if expr.op in ("within", "min", "max") and expr.vars == {variable}]
     done, pending = [], [(0, variable.extent)]
     while pending:

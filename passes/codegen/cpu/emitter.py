@@ -44,7 +44,8 @@ class Buffer:
     name: str
     type: str
     size: int
-    origin: Expr = as_index(0)  # The offset of its first element: scratch holds only the rows in flight.
+    is_written: bool
+    origin: Expr  # The offset of its first element: scratch holds only the rows in flight.
 
 
 @dataclass
@@ -129,9 +130,9 @@ class Emitter:
 
     def _depth(self, expr: Expr) -> int:
         if expr not in self._depths:
-            # Another workgroup's rows are not in this one's scratch, so such a load must not run ahead of its guard.
-            is_partial = expr.op == "load" and self.buffers[expr.data].size < expr.data.size
-            self._place(expr, max([self._scopes[-1].guard * is_partial, *map(self._depth, expr.args)]))
+            # A load of what the kernel itself writes must stay within the block that wrote it.
+            floor = self._scopes[-1].guard if expr.op == "load" and self.buffers[expr.data].is_written else 0
+            self._place(expr, max([floor, *map(self._depth, expr.args)]))
         return self._depths[expr]
 
     def _place(self, expr: Expr, depth: int) -> None:

@@ -84,7 +84,7 @@ def executable_text(kernel: Kernel, partition: Partition, symbol: str) -> str:
     for number, tensor in enumerate(tensors):
         kind = f"memref<{tensor.size}x{memory_type(tensor.dtype)}>"
         name = out.emit(f"stream.binding.subspan %b{number}[{out.value(as_index(0))}] : !stream.binding -> {kind}")
-        out.buffers[flat_tensor(tensor)] = Buffer(name, kind, tensor.size)
+        out.buffers[flat_tensor(tensor)] = Buffer(name, kind, tensor.size, tensor in kernel.outputs, as_index(0))
     workgroups = min(blocks, _WORKGROUPS_PER_THREAD * partition.threads - 1)
     workgroup = out.bind(out.emit("stream.dispatch.workgroup.id[0] : index"), workgroups)
     bounds = _first_block(workgroup, workgroups, blocks), _first_block(workgroup + 1, workgroups, blocks)
@@ -140,4 +140,4 @@ def _allocate_scratch(out: Emitter, plan: Schedule, fixed: Expr, rows: Share | N
         size = row_size * (rows.longest if rows else shape[1])
         kind = f"memref<{size}x{memory_type(tensor.dtype)}>"
         name = out.emit(f"memref.alloca() alignment = {_ALIGNMENT} : {kind}", depth=0)
-        out.buffers[flat_tensor(tensor)] = Buffer(name, kind, size, first_row * row_size)
+        out.buffers[flat_tensor(tensor)] = Buffer(name, kind, size, True, first_row * row_size)

@@ -47,7 +47,7 @@ def _fma(*operands: Expr | float) -> Expr:
 
 
 def _exp(x: Expr) -> Expr:
-    """`2 * exp(r) * 2 ** (n - 1)`. With that scale, the ends of the exponent's range give 0 and infinity by themselves."""
+    """`2 * exp(r) * 2 ** (n - 1)`. So scaled, the ends of the exponent's range give 0 and infinity by themselves."""
     x = _clamped(x, -87.5, 89.0)
     biased = _fma(x, 1 / math.log(2), _ROUNDER + 126)
     n = apply("subf", biased, const(_ROUNDER + 126, "f32"))
