@@ -46,7 +46,10 @@ class CompiledGraph:
     def __init__(self, graph: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]) -> None:
         self._graph, self._options = graph, options
         self._variants: dict[Hashable, _Variant] = {}
-        self._numbers, self._weights, self._inputs = [], [], []
+        # The places of the arguments of each kind.
+        self._numbers: list[int] = []
+        self._weights: list[int] = []
+        self._inputs: list[int] = []
         for place, (node, example) in enumerate(zip(graph.graph.find_nodes(op="placeholder"), examples)):
             if not isinstance(example, torch.Tensor) or _is_python_float(node):
                 self._numbers.append(place)
@@ -92,7 +95,8 @@ def _is_python_float(node: torch.fx.Node) -> bool:
 
 
 def _number(value: Any) -> Any:
-    return np.asarray(value.item()) if isinstance(value, torch.Tensor) else value
+    """A NumPy scalar has an `item()` too, and a `repr` with all its digits."""
+    return np.asarray(value.item())[()] if isinstance(value, torch.Tensor) else value
 
 
 def backend(

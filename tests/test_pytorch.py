@@ -7,6 +7,7 @@ import pytest
 import torch
 from hugging_face_models import build
 from torch import nn
+from torch.nn import functional
 
 import korch
 from korch.dialects.errors import KorchError
@@ -47,6 +48,27 @@ def test_hugging_face_models_work_as_they_are(name, options):
     torch.testing.assert_close(found[0], expected[0], rtol=1e-4, atol=1e-5)
     if cache := expected.get("past_key_values"):
         torch.testing.assert_close(found.past_key_values.layers[0].keys, cache.layers[0].keys)
+
+
+class Assorted(nn.Module):
+    def forward(self, x, bias):
+        attend = functional.scaled_dot_product_attention
+        return (
+            attend(x, x[:, :2], x[:, 2:], is_causal=True, enable_gqa=True),
+            attend(x, x, x, bias, scale=0.3),
+            functional.group_norm(x, 2, x[0, :, 0, 0], x[0, :, 1, 0]),
+            functional.instance_norm(x),
+            x.var(-1),
+            functional.interpolate(functional.pad(x, (1, 1, 2, 2), "reflect"), scale_factor=2, mode="bilinear"),
+        )
+
+
+def test_our_decompositions_mean_what_pytorchs_ops_do(options):
+    inputs = torch.randn(1, 4, 5, 6), torch.randn(5, 5)
+    inputs[1][2] = -torch.inf
+    fast = korch.optimize(Assorted(), inputs, **options)
+    assert (fast.plan["shipped"], fast.plan["left_to_iree"]) == ("korch", [])
+    torch.testing.assert_close(fast(*inputs), Assorted()(*inputs))
 
 
 def test_an_exported_program_is_called_as_its_model_is(options):

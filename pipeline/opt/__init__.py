@@ -5,7 +5,7 @@ import re
 import signal
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -40,7 +40,7 @@ class _Driver:
     def __init__(self, arguments: argparse.Namespace, passes: Sequence[Pass]) -> None:
         self._arguments, self._passes = arguments, passes
         self._name = "<stdin>" if arguments.input == "-" else arguments.input
-        self.seconds: Counter[str] = Counter()
+        self.seconds: dict[str, float] = defaultdict(float)
 
     def process(self, source: bytes) -> bytes | None:
         """The output for one module, or None once its errors are printed."""
@@ -159,8 +159,8 @@ def _read(name: str) -> bytes:
         raise KorchError(f"cannot read {name}: {error.strerror}") from error
 
 
-def _print_timing(seconds: Counter[str]) -> None:
-    total = seconds.total()
+def _print_timing(seconds: dict[str, float]) -> None:
+    total = sum(seconds.values())
     rows = [f"  {spent:8.4f} ({spent / total:6.1%})  {name}" for name, spent in [*seconds.items(), ("Total", total)]]
     print("... Execution time report ...", "  ----Wall Time----  ----Name----", *rows, sep="\n", file=sys.stderr)
 

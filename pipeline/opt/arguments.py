@@ -64,7 +64,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Pass]]:
     parser = _parser()
-    known, flags = [], []
+    known: list[str] = []
+    flags: list[str] = []
     for argument in argv:
         name = argument.partition("=")[0]
         if len(name) > 2 and name[0] == "-" and name[1] != "-":  # LLVM's tools take one dash as well as two.

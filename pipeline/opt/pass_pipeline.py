@@ -14,7 +14,8 @@ from korch.passes.set_target import SetTarget
 from korch.pipeline.passes import PASSES
 from korch.pipeline.whole_pass import Optimize
 
-KORCH_PASSES: dict[str, type[Pass]] = {kind.name: kind for kind in (SetTarget, *PASSES, Optimize)}
+_KINDS: list[type[Pass]] = [SetTarget, *PASSES, Optimize]
+KORCH_PASSES = {kind.name: kind for kind in _KINDS}
 
 
 @dataclass(frozen=True)

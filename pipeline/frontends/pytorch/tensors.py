@@ -26,5 +26,5 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
-    writable = np.require(array, requirements="CW")
+    writable = np.require(array, requirements=["C", "W"])
     return torch.from_numpy(writable.view(f"i{array.itemsize}")).view(TORCH_TYPES[array.dtype])
