@@ -14,6 +14,7 @@ from korch.pipeline.compiler import iree_compile
 from korch.pipeline.cuda.discovery import cuda_target, present_gpu
 
 PRECISIONS = ("exact", "tf32", "f16", "bf16")
+_BF16_FEATURES = {"avx512bf16", "amx-bf16", "bf16"}
 # Left to its defaults, IREE computes f64 as f32 and changes the signature to match.
 _KEEP_TYPES = ("--iree-input-demote-f64-to-f32=false",)
 _CPU_FLAGS = (
@@ -33,6 +34,7 @@ class Device:
     driver: str  # For IREE's runtime.
     features: tuple[str, ...] = ()  # The instruction sets that code for a CPU may use.
     is_present: bool = True
+    replays: bool = False  # Whether commands are recorded once, which pays where a launch is dear.
 
     @property
     def name(self) -> str:
@@ -43,13 +45,15 @@ class Device:
 
 def cpu_target(configuration: dict, threads: int | None, precision: str = "exact") -> Target:
     """The target for the configuration of an `llvm-cpu` executable target."""
+    if precision == "bf16" and _BF16_FEATURES.isdisjoint(cpu_features(configuration)):
+        raise KorchError("this CPU has no bf16 instructions: use --precision f16 or exact")
     features = configuration.get("cpu_features", "")
     has_32_registers = "+avx512f" in features or not configuration["target_triple"].startswith("x86")
     return Target(
         backend="cpu",
         arch=configuration.get("cpu") or "generic",
         processors=threads or len(os.sched_getaffinity(0)),
-        precision=precision,
+        precision="exact" if precision == "tf32" else precision,  # No CPU has TF32.
         vector_bytes=configuration["native_vector_size"],
         registers=32 if has_32_registers else 16,
     )
@@ -96,4 +100,4 @@ def find_device(name: str | None = None, precision: str = "exact", threads: int 
 
 def _cuda_device(arch: str | None, precision: str) -> Device:
     target, is_present = cuda_target(arch, precision)
-    return Device(target, (*_CUDA_FLAGS, *_KEEP_TYPES), "cuda", is_present=is_present)
+    return Device(target, (*_CUDA_FLAGS, *_KEEP_TYPES), "cuda", is_present=is_present, replays=True)

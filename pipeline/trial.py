@@ -24,9 +24,11 @@ from korch.passes.codegen.workload import workload
 from korch.passes.lower import symbol_for
 from korch.passes.selection.oracle import Outcome
 from korch.pipeline import hal
+from korch.pipeline.binding import APPEND, BEGIN, END, RUN
 from korch.pipeline.check.kernel import find_fault, make_inputs, poison
 from korch.pipeline.compiler import CompileError, iree_compile
 from korch.pipeline.devices import Device
+from korch.pipeline.replay import compile_replayed
 
 Function = Callable[[list[object]], object]
 
@@ -64,7 +66,8 @@ def repeats_for(kernel: Kernel, device: Device) -> int:
         expected_us = next(iter(generators(device.target).values())).estimate_us(kernel)
     except Unsupported:
         return 1
-    wanted_us = _CALL_US / 5 if workload(kernel).weight_bytes >= _COLD_BYTES else _CALL_US
+    shares_weights = not device.replays and workload(kernel).weight_bytes >= _COLD_BYTES
+    wanted_us = _CALL_US / 5 if shares_weights else _CALL_US
     return min(_MAX_REPEATS, 1 << max(0, int(wanted_us / expected_us).bit_length() - 1))
 
 
@@ -81,6 +84,8 @@ util.func public @trial({", ".join(arguments)}) -> ({types}) {{
 {generator.call(kernel, symbol)}
 util.return {", ".join(map(value_name, kernel.outputs))} : {types}
 }}"""
+        if job.device.replays:  # Its repeats are recorded when it runs.
+            return compile_replayed(text, [*job.device.flags, *_QUICK])
         return iree_compile(
             text, [*job.device.flags, *_QUICK, f"--iree-hal-benchmark-dispatch-repeat-count={job.repeats}"]
         )
@@ -104,10 +109,16 @@ def run(job: Run) -> Outcome:
         functions.append(_load(job.rival[0], job.device))
     call_us, launch_us = _overheads_us(job.device)
     calls = int(np.clip(_TIMING_US / first_us, _MIN_CALLS, _MAX_CALLS))
-    arguments = [[*each, *storage] for each in _with_cold_weights(job, inputs, views, calls * len(functions))]
+    copies = job.repeats if job.device.replays else calls * len(functions)
+    arguments = [[*each, *storage] for each in _with_cold_weights(job, inputs, views, copies)]
+    before: Callable[[], object] | None = None
+    if job.device.replays:
+        codes = [job.code, job.rival[0]] if job.rival else [job.code]
+        functions = [_recorded(code, job.device, arguments, job.repeats) for code in codes]
+        before = _evict(job.device) if len(arguments) > 1 else None
     latencies = np.empty((len(functions), 0))
     for _ in range(_ATTEMPTS):
-        samples = np.maximum((_take_turns(functions, arguments, calls) - call_us) / job.repeats, launch_us)
+        samples = np.maximum((_take_turns(functions, arguments, calls, before) - call_us) / job.repeats, launch_us)
         latencies = np.hstack([latencies, samples])
         if (np.median(samples, 1) < _DISTURBED * latencies.min(1)).all():
             break
@@ -123,11 +134,22 @@ def run(job: Run) -> Outcome:
 
 
 def _open(device: Device) -> rt.HalDevice:
-    return hal.get_device(device.driver, device.target.processors)
+    return hal.get_device(device.driver, device.target.processors, device.replays)
 
 
 def _load(code: bytes, device: Device) -> Function:
     return hal.Program(hal.open_module(code), _open(device)).function("trial")
+
+
+def _recorded(code: bytes, device: Device, arguments: Sequence[list[object]], repeats: int) -> Function:
+    """A call that submits `repeats` launches as one recording, as a model does. Each takes the next of `arguments`."""
+    program = hal.Program(hal.open_module(code), _open(device))
+    commands, append, submit = program.function(BEGIN)([]), program.function(APPEND), program.function(RUN)
+    for each in itertools.islice(itertools.cycle(arguments), repeats):
+        append([*each, *commands])
+    program.function(END)(commands)
+    submit(commands)  # The first submission uploads a CUDA graph.
+    return lambda _: submit(commands)
 
 
 def _fault(job: Run, inputs: Sequence[np.ndarray], guarded: Sequence[np.ndarray]) -> str | None:
@@ -169,13 +191,21 @@ def _copier(device: Device, size: int, repeats: int) -> tuple[Function, list[obj
     if isinstance(code, str):
         raise CompileError(code)
     first, second = (hal.upload(_open(device), np.ones(size, np.float32)) for _ in range(2))
-    return _load(code, device), [first, second.get_buffer()]
+    arguments = [first, second.get_buffer()]
+    return _recorded(code, device, [arguments], repeats) if device.replays else _load(code, device), arguments
 
 
-def _take_turns(functions: Sequence[Function], arguments: Sequence[list[object]], calls: int) -> np.ndarray:
+def _take_turns(
+    functions: Sequence[Function],
+    arguments: Sequence[list[object]],
+    calls: int,
+    before: Callable[[], object] | None = None,
+) -> np.ndarray:
     """Microseconds, by function and call."""
     times, supply = np.empty((len(functions), calls)), itertools.cycle(arguments)
     for call, (number, function) in itertools.product(range(calls), enumerate(functions)):
+        if before:
+            before()
         start = time.perf_counter()
         function(next(supply))
         times[number, call] = (time.perf_counter() - start) * 1e6

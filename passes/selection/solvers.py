@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
 
 @dataclass
@@ -28,6 +29,8 @@ class LicenceTooSmall(Exception):
 
 
 def solve_with_gurobi(program: BinaryProgram, start: Collection[int], time_limit_s: float) -> Solution:
+    if not find_spec("gurobipy"):
+        raise NoLicence("gurobipy is not installed")
     import gurobipy
     from gurobipy import GRB
 

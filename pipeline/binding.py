@@ -1,0 +1,134 @@
+"""Inputs and outputs that stay on the device from call to call, and that PyTorch or CuPy can see through DLPack."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+from numpy.typing import ArrayLike
+
+from korch.dialects.errors import KorchError
+from korch.pipeline import hal
+from korch.pipeline.cuda.context import idle_gpu
+from korch.pipeline.frontends.arrays import conform, format_shape
+from korch.pipeline.frontends.model import TensorSpec
+from korch.pipeline.signature import Signature
+
+# What a replayed module exports. `BIND` gives recorded commands with their inputs and outputs, and `RUN` submits them.
+BIND, RUN = "korch_bind", "korch_run"
+# The steps of a recording. Between the first and the last, `APPEND` adds one call on the buffers that it is given.
+BEGIN, APPEND, END = "korch_begin", "korch_append", "korch_end"
+
+_DLPACK_CPU, _DLPACK_CUDA = 1, 2
+_LIBRARIES = ("torch", "cupy")
+
+
+def using(driver: str) -> AbstractContextManager[object]:
+    """Surrounds work on a device, from any thread. Other libraries' work on it is finished first."""
+    return idle_gpu() if driver == "cuda" else nullcontext()
+
+
+class ResidentArray:
+    """A buffer on the module's device. `torch.from_dlpack` and `cupy.from_dlpack` give a view of it."""
+
+    def __init__(self, spec: TensorSpec, view: rt.HalBufferView, device: rt.HalDevice, driver: str) -> None:
+        self.spec, self._device, self._driver = spec, device, driver
+        self.view = rt.HalBufferView(view.get_buffer(), spec.shape, hal.element_type(spec.dtype))
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA if self._driver == "cuda" else _DLPACK_CPU, 0
+
+    def __dlpack__(self, stream: object = None) -> object:
+        """No stream needs to wait: a run has ended when it returns."""
+        return self._device.create_dlpack_capsule(self.view, *self.__dlpack_device__())
+
+    def write(self, array: ArrayLike) -> None:
+        """Copy an array from the host."""
+        with using(self._driver):
+            hal.copy(self._device, hal.upload(self._device, conform(self.spec, array)), self.view)
+
+    def read(self) -> np.ndarray:
+        """A copy on the host."""
+        with using(self._driver):
+            return hal.download(self._device, self.view, self.spec.dtype)
+
+
+class Binding:
+    """Write the `inputs`, call `run`, and read the `outputs` before the next run. One thread at a time may."""
+
+    def __init__(self, program: hal.Program, entry: str, signature: Signature) -> None:
+        specs, self._driver = (*signature.inputs, *signature.outputs), signature.driver
+        if not can_bind(signature):
+            raise KorchError("a module with a dynamic shape or an empty tensor has no resident buffers")
+        with using(self._driver):
+            views, self._run = _recorded(program) if program.exports(BIND) else _copying(program, entry, signature)
+        arrays = [ResidentArray(spec, view, program.device, self._driver) for spec, view in zip(specs, views)]
+        self.inputs, self.outputs = tuple(arrays[: len(signature.inputs)]), tuple(arrays[len(signature.inputs) :])
+
+    def run(self) -> None:
+        """Returns when the outputs are ready."""
+        try:
+            with using(self._driver):
+                self._run()
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise KorchError(f"the module failed: {hal.status_message(error)}") from error
+
+    def run_on(self, arrays: Sequence[Any], library: Any) -> list[Any]:
+        """New arrays of `library` for the outputs. It makes the copies itself, so any strides and stream will do."""
+        for resident, array in zip(self.inputs, arrays, strict=True):
+            if library_of(array) is not library:
+                resident.write(array)
+                continue
+            spec, target = resident.spec, library.from_dlpack(resident)
+            if (tuple(array.shape), array.dtype) != (spec.shape, target.dtype):
+                given, wanted = (f"{each.dtype} {format_shape(tuple(each.shape))}" for each in (array, target))
+                raise KorchError(f"input {spec.name!r} is {given}, but the model takes {wanted}")
+            target[...] = array
+        self.run()
+        views = [library.from_dlpack(resident) for resident in self.outputs]
+        outputs = [library.empty_like(view) for view in views]
+        for output, view in zip(outputs, views):
+            output[...] = view
+        return outputs
+
+
+def can_bind(signature: Signature) -> bool:
+    return all(size > 0 for spec in (*signature.inputs, *signature.outputs) for size in spec.shape)
+
+
+def library_of(array: object) -> ModuleType | None:
+    """PyTorch or CuPy, if the array is one of theirs."""
+    packages = (kind.__module__.partition(".")[0] for kind in type(array).__mro__)
+    return next((sys.modules[name] for name in packages if name in _LIBRARIES), None)
+
+
+def gpu_library(arrays: Sequence[Any]) -> ModuleType | None:
+    """The library of the first array that lies on a GPU."""
+    known = (array for array in arrays if library_of(array))
+    return next((library_of(array) for array in known if array.__dlpack_device__()[0] == _DLPACK_CUDA), None)
+
+
+def _recorded(program: hal.Program) -> tuple[list[rt.HalBufferView], Callable[[], object]]:
+    commands, *views = program.function(BIND)([])
+    run = program.function(RUN)
+    return views, lambda: run([commands])
+
+
+def _copying(
+    program: hal.Program, entry: str, signature: Signature
+) -> tuple[list[rt.HalBufferView], Callable[[], object]]:
+    """For a module that was not replayed: a plain call, and a copy of each result."""
+    device, invoke = program.device, program.function(entry)
+    inputs, outputs = (
+        [hal.upload(device, np.zeros(spec.shape, spec.dtype)) for spec in specs]
+        for specs in (signature.inputs, signature.outputs)
+    )
+
+    def run() -> None:
+        for result, output in zip(invoke(inputs), outputs):
+            hal.copy(device, result, output)
+
+    return [*inputs, *outputs], run
