@@ -24,23 +24,9 @@ def _packed(build: Rewriter, product: Contraction) -> Expr:
     return reduce("addf", apply("mulf", product.left, convert(right, product.right.dtype)), product.k)
 
 
-def _packed_window(build: Rewriter, primitive: Primitive) -> Expr | None:
-    """A depthwise filter with its channels innermost, since neighbouring threads take neighbouring channels."""
-    window, channels = primitive.reduced, primitive.axes[-1:]
-
-    def packed(expr: Expr) -> Expr | None:
-        is_filter = expr.op == "load" and expr.data.constant and expr.vars == {*window, *channels}
-        return build.store(expr, [*window, *channels]) if is_filter and expr.data.size == points(expr.vars) else None
-
-    slides = any(index.vars & set(window) and len(index.vars) > 1 for each in primitive.loads for index in each.args)
-    return transform(primitive.body, packed) if slides else None
-
-
 def pack_weights(build: Rewriter, primitive: Primitive) -> Expr | None:
     """This costs nothing at run time, so the result replaces the original."""
     product = primitive.contraction
-    if primitive.reduced and not product and build.target.backend == "cuda":
-        return _packed_window(build, primitive)
     if product:
         return _packed(build, product) if reads_only_constants(product.right) else None
 
