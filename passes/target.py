@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 
 from iree.compiler import ir
 
+from korch.dialects.errors import KorchError
 from korch.dialects.ops import attribute_data, attribute_text
 
 _ATTRIBUTE = "korch.target"
@@ -17,6 +18,14 @@ class Target:
     precision: str = "exact"
     vector_bytes: int = 32  # This and `registers` describe a CPU's vector unit.
     registers: int = 16
+
+    def validate(self) -> None:
+        if self.backend not in ("cpu", "cuda"):
+            raise KorchError(f"there is no backend called '{self.backend}': choose cpu or cuda")
+        if self.backend == "cuda" and not self.arch.startswith("sm_"):
+            raise KorchError("the cuda backend needs an architecture, such as arch=sm_90")
+        if min(self.processors, self.registers) < 1 or self.vector_bytes < 4 or self.vector_bytes.bit_count() != 1:
+            raise KorchError("a target needs processors, registers, and vectors of 4, 8, 16 or more bytes")
 
     def attach(self, module: ir.Operation) -> None:
         with module.context:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from iree.compiler import ir
+
 from korch.dialects.errors import Unsupported
 from korch.dialects.kernel import Kernel
 from korch.dialects.primitive_text import primitive_text
@@ -12,6 +14,19 @@ from korch.passes.codegen.workload import workload
 
 # Per microsecond: arithmetic operations and bytes, and then the launch in microseconds.
 _SPEEDS = {"cpu": (8e3, 5e3, 10.0), "cuda": (5e3, 2e3, 5.0)}
+# IREE's are wrong for negative bases and for large angles, which a check's inputs may not reach.
+_UNTRUSTED_OPS = frozenset(("powf", "sin", "cos", "tan"))
+
+
+def has_untrusted_op(module: ir.Operation) -> bool:
+    names: set[str] = set()
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        names.add(op.name.removeprefix("math."))
+        return ir.WalkResult.ADVANCE
+
+    module.walk(visit)
+    return not names.isdisjoint(_UNTRUSTED_OPS)
 
 
 @dataclass(frozen=True)
@@ -28,6 +43,8 @@ class StockGenerator(Generator):
             raise Unsupported("IREE's generator is given one loop nest with one output")
         if kernel.primitives[-1].reduced and len(kernel.primitives) > 1:
             raise Unsupported("IREE's generator is given no work ahead of a reduction")
+        if untrusted := _UNTRUSTED_OPS.intersection(expr.op for expr in kernel.stages[0].nodes):
+            raise Unsupported(f"IREE's {min(untrusted)} is wrong for a part of its range")
         operations, traffic, launch_us = _SPEEDS[self.target.backend]
         work = workload(kernel)
         return (

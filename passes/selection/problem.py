@@ -66,7 +66,7 @@ def usable_options(options: Sequence[Option], results: Iterable[int]) -> list[in
 
 def launch_order(options: Sequence[Option], plan: Iterable[int]) -> list[int]:
     """Producers before consumers: a producer's first output ranks below its consumer's."""
-    return sorted(plan, key=lambda index: min(options[index].outputs))
+    return sorted(plan, key=lambda index: (min(options[index].outputs), index))
 
 
 def without_spare_kernels(options: Sequence[Option], plan: Iterable[int], results: Iterable[int]) -> list[int]:
