@@ -1,6 +1,8 @@
 """Running the stock `iree-compile`."""
 
 import io
+import re
+import signal
 import subprocess
 from collections.abc import Sequence
 
@@ -11,10 +13,15 @@ from korch.dialects.errors import KorchError
 
 IREE_VERSION: str = version.VERSION
 _ERROR_CHARACTERS = 300
+_DISK_FULL = re.compile(rb"No space left on device|Disk quota exceeded|File too large")
 
 
 class CompileError(KorchError):
     """IREE refused a module, or crashed on it."""
+
+
+class CompilerStarved(KorchError, OSError):
+    """The machine failed the compiler. Nothing is to be held against the module, or kept in the cache."""
 
 
 def bytecode(module: ir.Operation) -> bytes:
@@ -28,6 +35,10 @@ def iree_compile(source: str | bytes, flags: Sequence[str]) -> bytes:
     data = source.encode() if isinstance(source, str) else source
     command = [find_tool("iree-compile"), "-", "--mlir-print-op-on-diagnostic=false", *flags]
     done = subprocess.run(command, input=data, capture_output=True, check=False)
+    if done.returncode == -signal.SIGKILL:
+        raise CompilerStarved("iree-compile was killed, probably out of memory")
+    if done.returncode and (done.returncode == -signal.SIGXFSZ or _DISK_FULL.search(done.stderr)):
+        raise CompilerStarved("iree-compile cannot write its temporary files: the disk is full")
     if done.returncode:
         errors = [line for line in done.stderr.decode(errors="replace").splitlines() if "error" in line.lower()]
         reason = errors[0][:_ERROR_CHARACTERS] if errors else f"it ended with status {done.returncode}"

@@ -87,8 +87,13 @@ class OnnxRunner:
 
 
 def _run_widened(run: Callable[..., tuple], *operands: np.ndarray | None, **options: Any) -> tuple:
-    def is_narrow(x: np.ndarray | None) -> bool:
-        return x is not None and is_float(x.dtype) and x.itemsize < 4
+    """In float64, because the evaluator takes a variance as E[x^2] - E[x]^2."""
 
-    first, *rest = run(*(np.asarray(x, np.float32) if is_narrow(x) else x for x in operands), **options)
-    return (first.astype(np.asarray(operands[0]).dtype) if is_narrow(operands[0]) else first, *rest)
+    def is_narrow(x: np.ndarray | None) -> bool:
+        return x is not None and is_float(x.dtype) and x.itemsize < 8
+
+    first, *rest = run(*(np.asarray(x, np.float64) if is_narrow(x) else x for x in operands), **options)
+    if not is_narrow(operands[0]):
+        return (first, *rest)
+    rest = [x.astype(np.float32) if is_float(x.dtype) else x for x in rest]  # A norm's statistics, or a pool's indices.
+    return (first.astype(np.asarray(operands[0]).dtype), *rest)

@@ -73,6 +73,8 @@ def log_softmax(build: Builder, node: Node) -> Value:
 def arg_extreme(build: Builder, node: Node) -> Value:
     """The first or last position that holds the extreme. As in NumPy, a NaN beats every number."""
     x = node.inputs[0]
+    if x.dtype in (np.int16, np.uint16):  # ReduceMax takes neither.
+        x = build.cast(x, np.int32)
     axis = range(x.rank)[node.get("axis", 0)]
     extreme = build.ReduceMax if node.op_type == "ArgMax" else build.ReduceMin
     wins = build.Equal(x, extreme(x, [axis]))
