@@ -1,0 +1,59 @@
+"""Workers' jobs that go wrong for our own kernels. The number of columns of a kernel's output picks its fault."""
+
+import re
+from dataclasses import replace
+from unittest import mock
+
+from worker_jobs import misbehave
+
+from korch.dialects.kernel import Store
+from korch.dialects.scalar import const, rebuild, transform
+from korch.passes.codegen.cpu import VectorGenerator
+from korch.pipeline.trial import build, run
+
+COLUMNS = {
+    "skipped tile": 35,
+    "wrong edge": 37,
+    "dropped mask": 38,
+    "swapped operands": 39,
+    "store out of bounds": 41,
+    "crash": 45,
+    "hang": 46,
+    "be killed": 47,
+}
+_CHANGES = {
+    "wrong edge": lambda expr: rebuild(expr, [expr.args[0], expr.args[1] + 1]) if expr.op == "min" else None,
+    "dropped mask": lambda expr: const(True, "i1") if expr.op == "within" else None,
+    "swapped operands": lambda expr: rebuild(expr, expr.args[::-1]) if expr.op == "subf" else None,
+}
+_executable = VectorGenerator.executable
+
+
+def fault_of(job):
+    kernel = getattr(job, "kernel", None)
+    return next((name for name, size in COLUMNS.items() if kernel and kernel.outputs[0].shape[-1] % size == 0), None)
+
+
+def _spoiled(fault, generator, kernel, config, symbol):
+    if fault in _CHANGES:
+        (stage,) = kernel.stages
+        stores = tuple(Store(each.target, transform(each.value, _CHANGES[fault])) for each in stage.stores)
+        return _executable(generator, replace(kernel, stages=(replace(stage, stores=stores),)), config, symbol)
+    if fault == "skipped tile":
+        text = _executable(generator, kernel, {**config, "column_blocks": 2}, symbol)
+        return re.sub(r"(%count = arith.constant )(\d+)", lambda found: f"{found[1]}{int(found[2]) - 1}", text)
+    text = _executable(generator, kernel, config, symbol)
+    return re.sub(r"dense<\[true[^]]*\]>", "dense<true>", text) if fault == "store out of bounds" else text
+
+
+def faulty_build(job):
+    with mock.patch.object(VectorGenerator, "executable", lambda *args: _spoiled(fault_of(job), *args)):
+        if job.implementation.generator == "vector" and fault_of(job) in ("hang", "be killed"):
+            misbehave(fault_of(job))
+        return build(job)
+
+
+def faulty_run(job):
+    if fault_of(job) == "crash" and b"korch_map" in job.code:
+        misbehave("crash")
+    return run(job)
