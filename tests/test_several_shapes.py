@@ -9,6 +9,7 @@ import pytest
 from small_models import onnx_model
 
 import korch
+from korch.pipeline.scratch import reserve_scratch
 from korch.pipeline.shapes.variants import variants
 
 W = np.random.default_rng(0).standard_normal((256, 512), np.float32) / 16
@@ -84,6 +85,14 @@ def test_the_plan_is_built_again_with_its_weights_in_an_archive(vmfb, tmp_path):
     assert (tmp_path / "out.irpa").stat().st_size < 1.2 * W.nbytes
     for rows in 3, 8:
         assert_right(korch.load(tmp_path / "out.vmfb")(*arrays(rows)), rows)
+
+
+def test_each_plan_may_have_a_scratch_buffer(vmfb, monkeypatch):
+    monkeypatch.setattr(reserve_scratch, "__defaults__", (0,))
+    module = korch.optimize(model(), shapes=SHAPES, target="cpu", estimate=True, cache=vmfb.with_name("cache"))
+    assert str(module.source).count("hal.tensor.transients") == 2
+    for rows in 3, 8:
+        assert_right(module(*arrays(rows)), rows)
 
 
 def test_shapes_pair_up_and_arrays_serve_the_shape_they_have():

@@ -9,8 +9,8 @@ from korch.pipeline.report.wording import Entry
 
 ROW_HEIGHT = 38
 GUTTER = 76  # For the edges between kernels.
-KERNEL_WIDTH = 470
-_GAP, _CHARACTER, _PADDING = 14, 6.1, 10
+KERNEL_WIDTH = 510
+_GAP, _CHARACTER, _PADDING = 10, 6.1, 10
 _MAX_NODE_WIDTH = 170
 
 
@@ -79,9 +79,12 @@ def _arc(start: int, end: int) -> str:
 
 def _nodes(kernel: Entry) -> list[Node]:
     primitives = kernel["nodes"]
-    names = [_short_name(each["op"]) or each["kind"] for each in primitives]
-    wanted = [min(len(name) * _CHARACTER + _PADDING, _MAX_NODE_WIDTH) for name in names]
-    scale = min(1, (KERNEL_WIDTH - _GAP * len(names)) / sum(wanted))
+    for parts in 2, 1:
+        names = [_short_name(each["op"], parts) or each["kind"] for each in primitives]
+        wanted = [min(len(name) * _CHARACTER + _PADDING, _MAX_NODE_WIDTH) for name in names]
+        scale = min(1, (KERNEL_WIDTH - _GAP * len(names)) / sum(wanted))
+        if scale == 1:
+            break
     nodes, x = [], GUTTER + _GAP / 2
     for primitive, name, width in zip(primitives, names, (each * scale for each in wanted)):
         room = max(round((width - _PADDING) / _CHARACTER), 2)
@@ -90,6 +93,6 @@ def _nodes(kernel: Entry) -> list[Node]:
     return nodes
 
 
-def _short_name(op: str) -> str:
-    """The end of a name that is a path: "/encoder/layer.0/query/MatMul" gives "query/MatMul"."""
-    return "/".join(re.findall("[^/]+", op)[-2:])
+def _short_name(op: str, parts: int) -> str:
+    """The end of a name that is a path: "/encoder/layer.0/query/MatMul" gives "query/MatMul" or "MatMul"."""
+    return "/".join(re.findall("[^/]+", op)[-parts:])

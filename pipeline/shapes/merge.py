@@ -48,7 +48,7 @@ def merge(sources: Sequence[ir.Operation], models: Sequence[Model]) -> ir.Operat
         callees = []
         for number, source in enumerate(sources):
             part = ir.Module.parse(bytecode(source))
-            callees.append(_make_private(part.operation, f"shape{number}_"))
+            callees.append(_rename(part.operation, f"__shape{number}_"))
             for op in part.body.operations:
                 symbol = op.attributes["sym_name"].value if "sym_name" in op.attributes else None
                 if symbol not in present:
@@ -56,14 +56,15 @@ def merge(sources: Sequence[ir.Operation], models: Sequence[Model]) -> ir.Operat
                 present.update([symbol] if symbol else [])
         declarations = [f"util.func private @{callee}{_function_type(models[0])}" for callee in callees]
         parsed = ir.Module.parse("\n".join([_entry_text(str(name), callees, models), *declarations]))
-        parsed.body.operations[0].operation.clone(end)
+        parsed.body.operations[0].operation.clone(ir.InsertionPoint.at_block_begin(end.block))
         return merged.operation
 
 
-def _make_private(part: ir.Operation, prefix: str) -> str:
+def _rename(part: ir.Operation, prefix: str) -> str:
     """Give a module's symbols names of their own, and give the name of its entry, which now takes buffer views.
 
-    Kernels and weights are named by their contents, so the plans share those that keep their names.
+    Kernels and weights are named by their contents, so the plans share those that keep their names. The entry
+    stays public, as a scratch buffer requires. IREE's tools pass over functions whose names start with "__".
     """
     symbols = [op for op in part.regions[0].blocks[0].operations if "sym_name" in op.attributes]
     entry = entry_function(part)
@@ -78,7 +79,6 @@ def _make_private(part: ir.Operation, prefix: str) -> str:
     name = entry.attributes["sym_name"].value
     PassManager.parse("builtin.module(iree-abi-wrap-entry-points)").run(part)
     wrapper = ir.SymbolTable(part)[name]
-    wrapper.attributes["sym_visibility"] = ir.StringAttr.get("private")
     wrapper.attributes["inlining_policy"] = ir.Attribute.parse("#util.inline.never")
     del wrapper.attributes["iree.reflection"]
     return str(ir.StringAttr.get(name))
