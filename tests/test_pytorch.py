@@ -59,6 +59,7 @@ class Assorted(nn.Module):
             functional.group_norm(x, 2, x[0, :, 0, 0], x[0, :, 1, 0]),
             functional.instance_norm(x),
             x.var(-1),
+            functional.interpolate(x, scale_factor=2),
             functional.interpolate(functional.pad(x, (1, 1, 2, 2), "reflect"), scale_factor=2, mode="bilinear"),
         )
 

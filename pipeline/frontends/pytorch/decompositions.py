@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import get_decompositions
 
 from korch.dialects.errors import KorchError
 
@@ -13,11 +14,13 @@ aten = torch.ops.aten
 _OWN: dict[Any, Callable[..., Any]] = {}
 # Left whole, because their core forms also compute indices, or gather through tables.
 _KEPT = (aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool3d.default)
+# Core ops that the importer refuses with a scale factor. PyTorch has forms of them that gather.
+_RESIZES = (aten.upsample_bilinear2d, aten.upsample_nearest2d)
 
 
 def decomposition_table() -> Any:
     table = torch.export.default_decompositions()
-    table.update(_OWN)
+    table.update(get_decompositions(_RESIZES) | _OWN)
     for op in _KEPT:
         table.pop(op)
     return table
