@@ -26,7 +26,7 @@ def rationales(decisions: Sequence[Decision], op_name: Callable[[str], str]) -> 
                 "reads": sorted({writers[tensor] for tensor in placement.inputs if tensor in writers}),
                 "nodes": _nodes(choice.candidate, op_name),
                 "is_narrow": any(tensor.dtype in NARROW_FLOATS for tensor in placement.inputs),
-                "estimate_us": round(decision.ledger.oracle.estimate_us(placement.kernel, generator), 3),
+                "estimate_us": round(generator.estimate_us(placement.kernel), 3),
                 "other_code": _other_code(decision.ledger, choice),
                 "other_cut": other_cut,
             }

@@ -115,7 +115,8 @@ class Tuner:
                 generator = decision.ledger.generators[chosen.generator]
                 self.listings[symbol_for(kernel, chosen)] = partial(generator.source, kernel, chosen.config)
         plan = make_plan(decisions, self.device.target, primitives, left)
-        return {**plan, "rewrites": rewrites, "estimated": self.settings.estimate}
+        estimated = self.settings.estimate or bool((self.settings.from_plan or {}).get("estimated"))
+        return {**plan, "rewrites": rewrites, "estimated": estimated}
 
 
 @contextmanager

@@ -26,6 +26,7 @@ def vmfb(tmp_path_factory):
         module = korch.optimize(model(), shapes={"x": (4, 256)}, **options)
     assert len(sizes) == 2 and max(sizes) < W.nbytes / 4
     assert module.plan["stock_us"] and not module.plan["korch_note"]
+    assert "x as long" in module.report()
     module.save(folder / "out.vmfb")
     return folder / "out.vmfb"
 
