@@ -1,6 +1,6 @@
 """Narrowing: which tensors are stored, and which operands multiplied, in f16 or bf16."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
@@ -46,7 +46,7 @@ class _Narrower:
 
     def run(self) -> None:
         graph, stored = self._graph, _stored_narrow(self._graph)
-        readers = {}
+        readers: dict[Tensor, Callable[[Sequence[Expr]], Expr]] = {}
         for tensor in graph.needed_for(graph.results):
             if tensor.constant:
                 continue

@@ -79,7 +79,7 @@ class Binding:
     def run_on(self, arrays: Sequence[Any], library: Any) -> list[Any]:
         """New arrays of `library` for the outputs. It makes the copies itself, so any strides and stream will do."""
         for resident, array in zip(self.inputs, arrays, strict=True):
-            if library_of(array) is not library:
+            if library_of(array) != library:
                 resident.write(array)
                 continue
             spec, target = resident.spec, library.from_dlpack(resident)
