@@ -118,7 +118,9 @@ def _stock_rivals(
     flags |= {name: (*flags[_DEFAULT], *map(_FLAGS.__getitem__, name.split())) for name in _FLAG_SETS[backend]}
     describe(model.module.operation, model.inputs, model.outputs, device)
     sources = dict.fromkeys(flags, bytecode(model.module.operation))
-    compiled = Contest(device, workers, cache, model.samples).compile(sources, flags, COMPILE_LIMIT_S)
+    compiled = Contest(device, workers, cache, model.samples).compile(
+        sources, flags, dict.fromkeys(flags, COMPILE_LIMIT_S)
+    )
     faults = {name: f"does not compile: {each}" for name, each in compiled.items() if isinstance(each, str)}
     modules = {name: each for name, each in compiled.items() if isinstance(each, bytes)}
     names, ranks = list(modules), {}

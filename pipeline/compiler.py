@@ -30,11 +30,14 @@ def bytecode(module: ir.Operation) -> bytes:
     return buffer.getvalue()
 
 
-def iree_compile(source: str | bytes, flags: Sequence[str]) -> bytes:
+def iree_compile(source: str | bytes, flags: Sequence[str], limit_s: float | None = None) -> bytes:
     """Compile MLIR text or bytecode in a process of its own, so that a crash is an error like any other."""
     data = source.encode() if isinstance(source, str) else source
     command = [find_tool("iree-compile"), "-", "--mlir-print-op-on-diagnostic=false", *flags]
-    done = subprocess.run(command, input=data, capture_output=True, check=False)
+    try:
+        done = subprocess.run(command, input=data, capture_output=True, check=False, timeout=limit_s)
+    except subprocess.TimeoutExpired:
+        raise CompileError(f"iree-compile did not finish in {limit_s:g} s") from None
     if done.returncode == -signal.SIGKILL:
         raise CompilerStarved("iree-compile was killed, probably out of memory")
     if done.returncode and (done.returncode == -signal.SIGXFSZ or _DISK_FULL.search(done.stderr)):

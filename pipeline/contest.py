@@ -24,10 +24,10 @@ _TIMING_S = 0.3
 _FAR_BEHIND = 4
 
 
-def _compile(job: tuple[bytes, Sequence[str], bool]) -> bytes | str:
-    source, flags, replayed = job
+def _compile(job: tuple[bytes, Sequence[str], bool, float | None]) -> bytes | str:
+    source, flags, replayed, limit_s = job
     try:
-        return (compile_replayed if replayed else iree_compile)(source, flags)
+        return compile_replayed(source, flags) if replayed else iree_compile(source, flags, limit_s)
     except (CompileError, Unsupported) as error:
         return str(error)
 
@@ -75,7 +75,7 @@ class Contest:
         self,
         sources: Mapping[str, bytes],
         extra_flags: Mapping[str, Sequence[str]] | None = None,
-        limit_s: float = _COMPILE_LIMIT_S,
+        limits_s: Mapping[str, float] | None = None,
         replayed: bool = False,
     ) -> dict[str, bytes | str]:
         flags = {name: (*self.device.flags, *(extra_flags or {}).get(name, ())) for name in sources}
@@ -85,8 +85,8 @@ class Contest:
             keys[name] = f"module:{hashlib.sha256(source).hexdigest()}:{hashlib.sha256(salt.encode()).hexdigest()}"
         codes: dict[str, bytes | str] = {name: blob for name in sources if (blob := self.cache.get_blob(keys[name]))}
         names = [name for name in sources if name not in codes]
-        jobs = [(sources[name], flags[name], replayed) for name in names]
-        for index, code in self.workers.map(_compile, jobs, timeout_s=limit_s, alone=False):
+        jobs = [(sources[name], flags[name], replayed, (limits_s or {}).get(name)) for name in names]
+        for index, code in self.workers.map(_compile, jobs, timeout_s=_COMPILE_LIMIT_S, alone=False):
             codes[names[index]] = code.reason if isinstance(code, Failure) else code
             if isinstance(code, bytes):
                 self.cache.put_blob(keys[names[index]], code)

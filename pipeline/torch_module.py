@@ -8,7 +8,7 @@ import torch
 from korch.dialects.errors import KorchError
 from korch.pipeline.frontends.pytorch.call import Call
 from korch.pipeline.frontends.pytorch.tensors import to_numpy, to_torch
-from korch.pipeline.optimize import Optimized
+from korch.pipeline.optimized import Optimized
 
 
 def refuse_gradients(values: Iterable[Any]) -> None:

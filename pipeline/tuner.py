@@ -50,6 +50,7 @@ class Settings:
     cluster: str | None = None
     from_plan: Plan | None = None
     progress: Progress = no_progress
+    calls_may_overlap: bool = False  # As under an asynchronous ABI. The module then keeps no buffer between calls.
 
     def __post_init__(self) -> None:
         if self.solver not in SOLVERS:

@@ -20,7 +20,7 @@ from korch.dialects.errors import KorchError
 from korch.pipeline.devices import find_device
 from korch.pipeline.frontends import load_model
 from korch.pipeline.frontends.arrays import is_float
-from korch.pipeline.optimize import optimize_model
+from korch.pipeline.shipping import optimize_model
 from korch.pipeline.tuner import Settings, Tuner, open_tuner
 
 # A test is refused on import, and rejected when it imports but no module compiles and passes korch's own check.

@@ -9,8 +9,7 @@ import korch
 from korch.pipeline.compiler import bytecode, iree_compile
 from korch.pipeline.devices import find_device
 from korch.pipeline.frontends.lowering import new_context
-from korch.pipeline.optimize import optimize_module
-from korch.pipeline.tuner import Settings
+from korch.pipeline.tuner import Settings, open_tuner
 
 RNG = np.random.default_rng(0)
 X, WEIGHT = RNG.standard_normal((2, 4, 8), np.float32)
@@ -172,7 +171,8 @@ def test_static_parts_are_optimized_and_the_rest_is_left(name, tmp_path):
     text, calls, kernels, reasons = CASES[name]
     module = parse(text)
     expected = answers(module, calls)
-    plan = optimize_module(module.operation, find_device("cpu"), Settings(estimate=True, cache=str(tmp_path)))
+    with open_tuner(find_device("cpu"), Settings(estimate=True, cache=str(tmp_path))) as tuner:
+        plan = tuner.lower(module.operation)
     assert len(plan["kernels"]) >= kernels
     assert {each["reason"] for each in plan["left_to_iree"]} == reasons
     for found, wanted in zip(answers(module, calls), expected, strict=True):

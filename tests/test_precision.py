@@ -12,7 +12,7 @@ from korch.passes.candidates import Identify, read_candidates
 from korch.pipeline import devices
 from korch.pipeline.devices import find_device
 from korch.pipeline.frontends import load_model
-from korch.pipeline.optimize import optimize_model
+from korch.pipeline.shipping import optimize_model
 from korch.pipeline.tuner import Settings, open_tuner
 
 UNIT_ROUNDOFF = {"exact": 0, "f16": 2.0**-11, "bf16": 2.0**-8}

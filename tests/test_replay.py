@@ -20,9 +20,9 @@ from korch.pipeline.contest import Contest
 from korch.pipeline.cuda.discovery import present_gpu
 from korch.pipeline.devices import find_device
 from korch.pipeline.frontends import load_model
-from korch.pipeline.optimize import optimize_model
 from korch.pipeline.replay import compile_replayed
 from korch.pipeline.runtime import Module, describe
+from korch.pipeline.shipping import optimize_model
 from korch.pipeline.tuner import Settings, open_tuner
 
 needs_gpu = pytest.mark.skipif(present_gpu() is None, reason="there is no CUDA device")

@@ -8,6 +8,7 @@ from iree.compiler import ir
 from korch.dialects.errors import Unsupported
 from korch.dialects.kernel import Kernel
 from korch.dialects.primitive_text import primitive_text
+from korch.dialects.tensor import NARROW_FLOATS
 from korch.dialects.writer import value_name
 from korch.passes.codegen.generator import Config, Generator
 from korch.passes.codegen.workload import workload
@@ -23,10 +24,12 @@ def has_untrusted_op(module: ir.Operation) -> bool:
 
     def visit(op: ir.Operation) -> ir.WalkResult:
         names.add(op.name.removeprefix("math."))
+        if op.name == "arith.addf":  # IREE keeps a sum in the type that it is given.
+            names.add(str(op.result.type))
         return ir.WalkResult.ADVANCE
 
     module.walk(visit)
-    return not names.isdisjoint(_UNTRUSTED_OPS)
+    return not names.isdisjoint({*_UNTRUSTED_OPS, *NARROW_FLOATS})
 
 
 @dataclass(frozen=True)

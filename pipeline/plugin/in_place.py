@@ -14,10 +14,10 @@ from korch.pipeline.externals import has_externals
 from korch.pipeline.files import atomic_write, check_writable
 from korch.pipeline.frontends import Model, load_model
 from korch.pipeline.frontends.model import DYNAMIC
-from korch.pipeline.optimize import optimize_model
 from korch.pipeline.plan import Plan
 from korch.pipeline.plugin.module_device import device_of
 from korch.pipeline.plugin.outline import inline, outline
+from korch.pipeline.shipping import optimize_model
 from korch.pipeline.tuner import Settings, Tuner, open_tuner
 from korch.pipeline.whole_pass import Optimize
 
@@ -30,7 +30,9 @@ def optimize_in_place(module: ir.Operation, options: Optimize) -> None:
     notes = [] if device.is_present else [f"there is no {device.target.arch} device here"]
     _remark_on_what_is_left(module, options)
     with showing_progress() as progress:
-        settings = Settings(options.budget, options.solver, options.cache, estimate, progress=progress)
+        settings = Settings(
+            options.budget, options.solver, options.cache, estimate, progress=progress, calls_may_overlap=True
+        )
         with open_tuner(device, settings) as tuner:
             model = _as_model(module) if device.is_present else "it cannot run here"
             if isinstance(model, str):
