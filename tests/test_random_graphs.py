@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from graph_drawing import draw_graph
+from graph_drawing import Drawing, draw_graph, transposed_convolution
 from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 from random_plans import CPUS, GPU, compiled_outputs, faults_of, import_graphs, interpreted_outputs
@@ -51,3 +51,13 @@ def test_the_tolerance_catches_a_small_error():
     values = [value for graph in graphs_for(range(40)) for value in graph.outputs if value.dtype == np.float32]
     assert not any(value.fault(value.runs[0]) for value in values)
     assert sum(bool(value.fault(value.runs[0] * 1.001)) for value in values) > 0.8 * len(values)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_transposed_convolution_spreads_nan_only_through_its_taps(seed):
+    graph = Drawing(random.Random(seed), "")
+    x = graph.rng.standard_normal((1, 2, 4, 5), np.float32)
+    x[0, 1, 2, 2] = np.nan
+    graph.between = lambda low, high: 2 if high == 2 else 1 + seed  # A stride of 2, and 1 to 4 taps.
+    graph.outputs = [transposed_convolution(graph, graph.given(x))]
+    assert_right([graph], interpreted_outputs(import_graphs([graph]), CPUS[0], seed, []))

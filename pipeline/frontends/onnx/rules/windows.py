@@ -162,7 +162,10 @@ def conv_transpose(build: Builder, node: Node) -> Value:
         weights = _dilate(build, weights, axis, dilation)
     spans = weights.shape[2:]
     phases = _phase_weights(build, weights, strides, groups)
-    y = build.Conv(x, phases, group=groups, pads=[taps - 1 for taps in phases.shape[2:]] * 2)
+    if any(span % stride for span, stride in zip(spans, strides)):
+        y = _uneven_phases(build, x, phases, spans, strides, groups)
+    else:
+        y = build.Conv(x, phases, group=groups, pads=[taps - 1 for taps in phases.shape[2:]] * 2)
     batch, channels, lengths = x.shape[0], weights.shape[1] * groups, y.shape[2:]
     y = build.reshape(y, [batch, channels, *strides, *lengths])
     y = build.Transpose(y, perm=[0, 1, *(axis for index in range(2, rank + 2) for axis in (index + rank, index))])
@@ -178,6 +181,26 @@ def conv_transpose(build: Builder, node: Node) -> Value:
             before, after = _split_padding(full - size * stride, auto_pad)
         y = build.Pad(y, [-before, full - after - y.shape[index + 2]], None, [index + 2])
     return build.Add(y, build.reshape(bias, [-1] + [1] * rank)) if bias else y
+
+
+def _uneven_phases(
+    build: Builder, x: Value, phases: Value, spans: tuple[int, ...], strides: list[int], groups: int
+) -> Value:
+    """Each phase with only its own taps. A tap that is only padding would spread NaN, as 0 * NaN is NaN."""
+    _, inputs, *most = phases.shape
+    phases = build.reshape(phases, [-1, math.prod(strides), inputs, *most])
+    shape = [x.shape[0], phases.shape[0], *(size + taps - 1 for size, taps in zip(x.shape[2:], most))]
+    results = []
+    for number, phase in enumerate(np.ndindex(*strides)):
+        own = [len(range(first, span, stride)) for first, span, stride in zip(phase, spans, strides)]
+        if 0 in own:
+            results.append(build.constant(np.zeros(shape, x.dtype)))
+            continue
+        weights = build.reshape(build.slice(phases, 1, number, number + 1), [-1, inputs, *most])
+        for axis, (taps, longest) in enumerate(zip(own, most), 2):
+            weights = build.slice(weights, axis, longest - taps, longest)
+        results.append(build.Conv(x, weights, group=groups, pads=[taps - 1 for taps in (*own, *most)]))
+    return build.reshape(build.stack(results, 2), [shape[0], -1, *shape[2:]])
 
 
 def _dilate(build: Builder, x: Value, axis: int, dilation: int) -> Value:
