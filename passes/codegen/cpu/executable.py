@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 from korch.dialects.errors import Unsupported
-from korch.dialects.expr import Expr, as_index, clamp, flatten, points, unflatten
+from korch.dialects.expr import Expr, as_index, flatten, points, unflatten
 from korch.dialects.kernel import Kernel
-from korch.dialects.scalar import apply
 from korch.passes.codegen.cpu.access import flat_tensor, spread
+from korch.passes.codegen.cpu.dealing import Deal
 from korch.passes.codegen.cpu.emitter import Buffer, Emitter, memory_type
 from korch.passes.codegen.cpu.nests import NestPrinter, Share, Tiling, share_of
 from korch.passes.codegen.cpu.schedule import SCRATCH_BYTES, Nest, Schedule
@@ -15,7 +15,6 @@ from korch.passes.codegen.cpu.tiles import default_tile
 from korch.passes.codegen.generator import Config
 
 _ALIGNMENT = 64
-_WORKGROUPS_PER_THREAD = 8  # From this many on, IREE hands them out eight at a time, and so unevenly.
 
 
 @dataclass(frozen=True)
@@ -85,16 +84,16 @@ def executable_text(kernel: Kernel, partition: Partition, symbol: str) -> str:
         kind = f"memref<{tensor.size}x{memory_type(tensor.dtype)}>"
         name = out.emit(f"stream.binding.subspan %b{number}[{out.value(as_index(0))}] : !stream.binding -> {kind}")
         out.buffers[flat_tensor(tensor)] = Buffer(name, kind, tensor.size, tensor in kernel.outputs, as_index(0))
-    workgroups = min(blocks, _WORKGROUPS_PER_THREAD * partition.threads - 1)
-    workgroup = out.bind(out.emit("stream.dispatch.workgroup.id[0] : index"), workgroups)
-    bounds = _first_block(workgroup, workgroups, blocks), _first_block(workgroup + 1, workgroups, blocks)
+    deal = Deal(blocks, partition.threads, partition.plan.cycles)
+    workgroup = out.bind(out.emit("stream.dispatch.workgroup.id[0] : index"), deal.workgroups)
+    bounds = deal.first_block(workgroup), deal.first_block(workgroup + 1)
     with out.loop(blocks, bounds if blocks > 1 else None) as block:
         _print_block(out, partition, block)
 
     bindings = ", ".join(f"%b{number}: !stream.binding" for number in range(len(tensors)))
     return f"""stream.executable private @{symbol} {{
 stream.executable.export public @{symbol} workgroups() -> (index, index, index) {{
-%count = arith.constant {workgroups} : index
+%count = arith.constant {deal.workgroups} : index
 %one = arith.constant 1 : index
 stream.return %count, %one, %one : index, index, index
 }}
@@ -105,12 +104,6 @@ return
 }}
 }}
 }}"""
-
-
-def _first_block(workgroup: Expr, workgroups: int, blocks: int) -> Expr:
-    """Shares shrink toward the end, so that threads finish together: one that waits 10 us is put to sleep."""
-    spare, left = blocks - workgroups, workgroups - workgroup
-    return workgroup + spare - clamp(apply("muli", left, left), 0, workgroups**2) * spare // workgroups**2
 
 
 def _print_block(out: Emitter, partition: Partition, block: Expr) -> None:

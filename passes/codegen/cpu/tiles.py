@@ -13,6 +13,7 @@ _CYCLES_TO_SHARE = 12_000  # Less work than this is not worth a second thread.
 _CYCLES_PER_BLOCK = 1_000
 _BLOCKS_PER_THREAD = 32  # Enough for the threads to finish together.
 _STAGED_ROWS = 24
+_ROWS_TO_KEEP = 90  # With fewer for each thread, reading all the weights costs more than sharing the rows.
 _BUSY_ACCUMULATORS = 8  # Fewer leave the multipliers waiting for their own results.
 
 
@@ -84,6 +85,8 @@ def blocking(plan: Schedule, tile: tuple[int, int], target: Target) -> Config:
             row_blocks = max(1, round(height / max(_CACHE_BYTES // depth_bytes, 128)))
             column_blocks = min(math.ceil(wanted / row_blocks), math.ceil(length / (vectors * width)))
             row_blocks = max(row_blocks, wanted // 4 // column_blocks)
+            if height >= _ROWS_TO_KEEP * target.processors and wanted > 1:  # Each thread keeps to its own rows.
+                row_blocks = math.ceil(row_blocks / target.processors) * target.processors
     return {
         "rows": rows,
         "vectors": vectors,
