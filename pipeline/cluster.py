@@ -26,7 +26,7 @@ class ClusterWorkers(SlotWorkers):
     def __init__(self, address: str, *, use_gpus: bool = True) -> None:
         super().__init__()
         if importlib.util.find_spec("ray") is None:
-            raise KorchError("a cluster needs Ray: pip install 'korch[cluster]'")
+            raise KorchError("a cluster needs Ray: pip install 'ray[client]'")
         self._address = address
         self._use_gpus = use_gpus
         self._connected = False

@@ -42,7 +42,7 @@ def present_gpu() -> PresentGpu | None:
 def cuda_target(arch: str | None, precision: str) -> tuple[Target, bool]:
     """The target for an architecture, or for the GPU that is here, and whether such a GPU is here."""
     if not find_spec("triton"):
-        raise KorchError("a CUDA target needs Triton: install korch[cuda], or use --target cpu")
+        raise KorchError("a CUDA target needs Triton: pip install 'triton==3.6.*', or use --target cpu")
     from korch.passes.codegen.cuda.hardware import GPUS  # Its package imports Triton.
 
     here = present_gpu()
