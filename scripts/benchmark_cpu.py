@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -17,6 +18,7 @@ import numpy as np
 import psutil
 import torch
 import transformers
+from cpu_peak import peak_gflops
 
 import korch
 from korch.pipeline.bench import BEST_STOCK, OURS, STOCK, bench
@@ -70,6 +72,16 @@ def with_pytorch(name: str, model: Model) -> Model:
     return replace(model, peers={**model.peers, PYTORCH: peer})
 
 
+def hottest(kernels: list[dict], peak: float) -> str:
+    """The three kernels that take the most time: each one's share of that, and of the peak arithmetic."""
+    times: Counter[str] = Counter()
+    for kernel in kernels:
+        times[kernel["key"]] += kernel["latency_us"]
+    rates = {kernel["key"]: 2e-3 * kernel["multiply_adds"] / kernel["latency_us"] for kernel in kernels}
+    shares = [f"{time / times.total():.0%} at {rates[key] / peak:.0%}" for key, time in times.most_common(3)]
+    return f"{', '.join(shares)} of {peak:.0f} GFLOP/s"
+
+
 def measure(name: str, folder: Path, with_stock: bool, seconds: float) -> dict:
     stem = folder / name
     source, vmfb, plan, cache = (stem.with_suffix(suffix) for suffix in (".onnx", ".vmfb", ".json", ".cache"))
@@ -95,6 +107,7 @@ def measure(name: str, folder: Path, with_stock: bool, seconds: float) -> dict:
         "warm_s": warm_s,
         "tuning_mb": tuning_mb,
         "running_mb": {rival: running_mb(runner, stem) for rival, runner in RUNNERS.items()},
+        "hottest": hottest(chosen["kernels"], peak_gflops(find_device("cpu"))),
         "kernels": len(chosen["kernels"]),
         **{key: chosen[key] for key in ("primitives", "candidates", "trials", "predicted_us")},
     }
@@ -128,6 +141,7 @@ def print_tables(results: list[dict]) -> None:
         [result["name"], *(f"{value:.0f}" for value in (*map(result.get, counts), *result["running_mb"].values()))]
         for result in results
     ]
+    print_table(["model", "hottest kernels"], [[result["name"], result["hottest"]] for result in results])
     print_table(["model", *counts, *(f"{rival} running_mb" for rival in RUNNERS)], costs)
 
 
