@@ -41,7 +41,7 @@ def _spoiled(fault, generator, kernel, config, symbol):
         return _executable(generator, replace(kernel, stages=(replace(stage, stores=stores),)), config, symbol)
     if fault == "skipped tile":
         text = _executable(generator, kernel, {**config, "column_blocks": 2}, symbol)
-        return re.sub(r"(%count = arith.constant )(\d+)", lambda found: f"{found[1]}{int(found[2]) - 1}", text)
+        return re.sub(r"%count = arith.constant \d+", "%count = arith.constant 1", text)
     text = _executable(generator, kernel, config, symbol)
     return re.sub(r"dense<\[true[^]]*\]>", "dense<true>", text) if fault == "store out of bounds" else text
 

@@ -96,7 +96,8 @@ def in_declared_types(kernel, inputs):
     return [arrays[tensor] for tensor in kernel.outputs]
 
 
-@pytest.mark.parametrize("op", sorted(SCALAR_OPS.keys() - CASTS.keys() - {"select"}))
+# No primitive holds an fma: only generators write one.
+@pytest.mark.parametrize("op", sorted(SCALAR_OPS.keys() - CASTS.keys() - {"select", "fma"}))
 def test_each_scalar_op_passes_when_right_and_fails_when_wrong(op):
     is_integer = op.endswith("i")
     is_unary = op in ("negf", "absi") or (SCALAR_OPS[op].dialect == "math" and op not in ("powf", "copysign"))

@@ -15,9 +15,9 @@ def vmfb(tmp_path_factory):
     """Both our module and stock IREE's are built and timed, and neither's weights reach a compiler or hex text."""
     folder, compile_all, sizes = tmp_path_factory.mktemp("large"), Contest.compile, []
 
-    def recording(self, sources):
+    def recording(self, sources, **options):
         sizes.extend(map(len, sources.values()))
-        return compile_all(self, sources)
+        return compile_all(self, sources, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Contest, "compile", recording)
