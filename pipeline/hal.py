@@ -3,9 +3,13 @@
 import ctypes
 import math
 import mmap
+import os
 import threading
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import iree.runtime as rt
 import numpy as np
@@ -26,6 +30,8 @@ _BYTE = np.dtype(np.uint8)
 _INSTANCE = rt.VmInstance()
 _DEVICES: dict[tuple[str, int, bool], rt.HalDevice] = {}
 _FLAGS_LOCK = threading.Lock()
+_THREADS = Path("/proc/self/task")
+_NAMING_WAITS = 100
 
 
 def get_device(driver: str, threads: int, replays: bool = False) -> rt.HalDevice:
@@ -47,6 +53,7 @@ def _create_device(driver_name: str, threads: int, uses_graphs: bool) -> rt.HalD
     rt.flags.parse_flags(f"--task_topology_group_count={threads}")
     if uses_graphs:
         rt.flags.parse_flags("--cuda_use_streams=false")
+    older = set(_THREADS.iterdir())
     try:
         driver = _binding.create_hal_driver(driver_name)
         device = driver.create_default_device()
@@ -60,7 +67,22 @@ def _create_device(driver_name: str, threads: int, uses_graphs: bool) -> rt.HalD
     # Freeing a buffer after its device crashes, and Python frees in any order at exit. So devices are never freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((driver, device, _INSTANCE)))
     _binding.disable_leak_checker()
+    if threads == len(os.sched_getaffinity(0)):
+        _pin_workers(set(_THREADS.iterdir()) - older)
     return device
+
+
+def _pin_workers(new_threads: set[Path]) -> None:
+    """With no core to spare, Linux may wake two workers on one core and leave them there, at half the speed."""
+    cores = sorted(os.sched_getaffinity(0))
+    for _ in range(_NAMING_WAITS):  # A worker names itself once it runs.
+        with suppress(OSError):  # Another new thread has ended already.
+            workers = [each for each in new_threads if (each / "comm").read_text().startswith("iree-worker")]
+            if len(workers) == len(cores):
+                for worker, core in zip(sorted(workers), cores):
+                    os.sched_setaffinity(int(worker.name), {core})
+                return
+        time.sleep(0.001)
 
 
 def status_message(error: Exception) -> str:

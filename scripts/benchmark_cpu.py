@@ -92,7 +92,7 @@ def measure(name: str, folder: Path, with_stock: bool, seconds: float) -> dict:
     shutil.rmtree(cache, ignore_errors=True)
     command = ["korch", "optimize", source, "-o", vmfb, "--target=cpu", f"--inputs={stem}.npz", f"--plan={plan}"]
     (cold_s, tuning_mb), (warm_s, _) = (watch([*map(str, command), f"--cache={cache}"]) for _ in range(2))
-    with Cache(cache) as opened:
+    with Cache(stem.with_suffix(".stock")) as opened:  # Kept, since stock IREE takes minutes to compile.
         rivals = with_pytorch(name, model)
         report = bench(
             rivals, korch.load(vmfb), find_device("cpu"), opened, seconds, no_progress, with_stock=with_stock
