@@ -15,7 +15,7 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, 
 
 from korch.dialects.scalar_ops import SCALAR_OPS
 from korch.dialects.tensor import NUMPY_TYPES
-from korch.passes.codegen.cuda import TritonGenerator
+from korch.passes.codegen.cuda.generator import TritonGenerator
 from korch.passes.codegen.cuda.nest import nest_of
 from korch.passes.codegen.cuda.operations import TYPES, memory_type
 from korch.passes.codegen.cuda.ptx import define

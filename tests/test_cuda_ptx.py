@@ -15,7 +15,7 @@ from cuda_kernels import Builder, at, elementwise
 from korch.dialects.errors import Unsupported
 from korch.dialects.scalar import apply
 from korch.dialects.scalar_ops import CASTS, SCALAR_OPS
-from korch.passes.codegen.cuda import TritonGenerator
+from korch.passes.codegen.cuda.generator import TritonGenerator
 from korch.passes.codegen.cuda.hardware import GPUS
 from korch.passes.codegen.cuda.operations import TRITON_OPS
 from korch.passes.codegen.generator import Implementation

@@ -12,7 +12,7 @@ from cuda_kernels import EXAMPLES, FORMS, attention, elementwise
 from korch.dialects.evaluate import evaluate
 from korch.dialects.scalar import apply, const
 from korch.dialects.scalar_ops import CASTS, COMBINERS, PREDICATES, SCALAR_OPS
-from korch.passes.codegen.cuda import TritonGenerator
+from korch.passes.codegen.cuda.generator import TritonGenerator
 from korch.passes.codegen.cuda.nest import nest_of
 from korch.passes.codegen.cuda.operations import TRITON_OPS, TRITON_PREDICATES
 from korch.passes.target import Target

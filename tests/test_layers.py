@@ -1,4 +1,6 @@
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,3 +23,11 @@ def test_imports_point_one_way_and_only_the_pipeline_touches_the_world(layer):
     paths = list((ROOT / layer).rglob("*.py"))
     assert paths
     assert [(path, name) for path in paths for name in imports(path) if name.startswith(ABOVE[layer] + WORLD)] == []
+
+
+def test_optimizing_for_a_cpu_needs_no_optional_package(tmp_path):
+    hidden = "import sys; sys.modules.update(dict.fromkeys(['triton', 'torch', 'ray', 'jax', 'cloudpickle']))"
+    outputs = [f"--output={tmp_path}/out.vmfb", f"--report={tmp_path}/out.html", f"--cache={tmp_path}"]
+    command = [sys.executable, "-c", f"{hidden}; from korch.pipeline.cli import main; main()", "optimize"]
+    subprocess.run([*command, ROOT / "docs/attention.mlir", "--target=cpu", "--estimate", *outputs], check=True)
+    assert (tmp_path / "out.vmfb").exists()

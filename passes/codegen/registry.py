@@ -11,7 +11,7 @@ from korch.passes.target import Target
 def generators(target: Target) -> dict[str, Generator]:
     """By name, ours first."""
     if target.backend == "cuda":
-        from korch.passes.codegen.cuda import TritonGenerator  # Triton is an optional dependency.
+        from korch.passes.codegen.cuda.generator import TritonGenerator  # Triton is an optional dependency.
 
         ours: Generator = TritonGenerator(target)
     else:
