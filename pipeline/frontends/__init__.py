@@ -48,4 +48,4 @@ def _has_suffix(source: object, *suffixes: str) -> bool:
 
 
 def _is_instance(source: object, module: str, name: str) -> bool:
-    return module in sys.modules and isinstance(source, getattr(sys.modules[module], name))
+    return isinstance(source, getattr(sys.modules.get(module), name, ()))
