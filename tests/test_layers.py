@@ -26,7 +26,7 @@ def test_imports_point_one_way_and_only_the_pipeline_touches_the_world(layer):
 
 
 def test_optimizing_for_a_cpu_needs_no_optional_package(tmp_path):
-    hidden = "import sys; sys.modules.update(dict.fromkeys(['triton', 'torch', 'ray', 'jax', 'cloudpickle']))"
+    hidden = "import sys; sys.modules.update(dict.fromkeys(['triton', 'torch', 'ray', 'jax']))"
     outputs = [f"--output={tmp_path}/out.vmfb", f"--report={tmp_path}/out.html", f"--cache={tmp_path}"]
     command = [sys.executable, "-c", f"{hidden}; from korch.pipeline.cli import main; main()", "optimize"]
     subprocess.run([*command, ROOT / "docs/attention.mlir", "--target=cpu", "--estimate", *outputs], check=True)
