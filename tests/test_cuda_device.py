@@ -52,7 +52,7 @@ def test_an_unknown_architecture_is_refused(name):
 
 def test_a_missing_triton_is_named(monkeypatch):
     monkeypatch.setattr(discovery, "find_spec", lambda name: None)
-    with pytest.raises(KorchError, match="needs Triton: pip install .triton"):
+    with pytest.raises(KorchError, match="needs Triton: pip install 'triton"):
         find_device("cuda:sm_90")
 
 
