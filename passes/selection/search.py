@@ -43,7 +43,7 @@ class Search:
             Option(ins, outs, latencies[kernel], once) for (ins, outs, once), kernel in zip(self._wiring, self.kernels)
         ]
 
-    def run(self, solver: str) -> Selection:
+    def run(self, solver: str, droplet: bool = True) -> Selection:
         ledger = self._ledger
         # One whole plan is measured whatever the budget, so that there is always a valid result.
         while missing := self._unmeasured(1.0 if not ledger.best else 3.0):
@@ -53,7 +53,7 @@ class Search:
         if ledger.oracle.measures:
             self._explore()
             self._second_opinions()
-            tune(ledger, self._uses())
+            tune(ledger, self._uses(), descends=droplet)
         return select(self.options(math.inf), self.results, solver=solver, time_limit_s=_SOLVER_SECONDS)
 
     def _explore(self) -> None:

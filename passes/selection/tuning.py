@@ -14,7 +14,8 @@ _SHARE_PER_TRIAL = 0.005
 _MAX_TRIALS = 14
 
 
-def tune(ledger: Ledger, uses: Mapping[Kernel, int]) -> None:
+def tune(ledger: Ledger, uses: Mapping[Kernel, int], descends: bool = True) -> None:
+    """Unless it `descends`, only each kernel's seeds are tried."""
     weights = {kernel: ledger.best[kernel][1] * count for kernel, count in uses.items()}
     total_us = sum(weights.values())
     allowances, searches = {}, {}
@@ -30,7 +31,7 @@ def tune(ledger: Ledger, uses: Mapping[Kernel, int]) -> None:
             allowances[kernel] -= len(configs)
             trials += [Trial(kernel, Implementation.of(best[0].generator, config), best[1], best) for config in configs]
         outcomes = ledger.measure(trials, optional=True)
-        if not trials or None in outcomes:
+        if not trials or None in outcomes or not descends:
             return
         for trial, outcome in zip(trials, outcomes):
             searches[trial.kernel].tell(trial.implementation.config, _timing(outcome))

@@ -76,24 +76,41 @@ class Partition:
     def grid(self) -> tuple[int, int, int]:
         return points(self.plan.lead.fixed), self.row_blocks, self.column_blocks
 
+    @property
+    def deal(self) -> Deal:
+        return Deal(math.prod(self.grid), self.threads, self.plan.cycles)
+
 
 def executable_text(kernel: Kernel, partition: Partition, symbol: str) -> str:
-    out, blocks = Emitter(partition.width), math.prod(partition.grid)
-    tensors = (*kernel.inputs, *kernel.outputs)
-    for number, tensor in enumerate(tensors):
+    out, count = Emitter(partition.width), partition.deal.workgroups
+    bind_buffers(out, kernel)
+    print_workgroup(out, partition, workgroup_index(out, count))
+    return wrap_executable(out, kernel, count, symbol)
+
+
+def bind_buffers(out: Emitter, kernel: Kernel) -> None:
+    for number, tensor in enumerate((*kernel.inputs, *kernel.outputs)):
         kind = f"memref<{tensor.size}x{memory_type(tensor.dtype)}>"
         name = out.emit(f"stream.binding.subspan %b{number}[{out.value(as_index(0))}] : !stream.binding -> {kind}")
         out.buffers[flat_tensor(tensor)] = Buffer(name, kind, tensor.size, tensor in kernel.outputs, as_index(0))
-    deal = Deal(blocks, partition.threads, partition.plan.cycles)
-    workgroup = out.bind(out.emit("stream.dispatch.workgroup.id[0] : index"), deal.workgroups)
+
+
+def workgroup_index(out: Emitter, count: int) -> Expr:
+    return out.bind(out.emit("stream.dispatch.workgroup.id[0] : index"), count)
+
+
+def print_workgroup(out: Emitter, partition: Partition, workgroup: Expr) -> None:
+    deal = partition.deal
     bounds = deal.first_block(workgroup), deal.first_block(workgroup + 1)
-    with out.loop(blocks, bounds if blocks > 1 else None) as block:
+    with out.loop(deal.blocks, bounds if deal.blocks > 1 else None) as block:
         _print_block(out, partition, block)
 
-    bindings = ", ".join(f"%b{number}: !stream.binding" for number in range(len(tensors)))
+
+def wrap_executable(out: Emitter, kernel: Kernel, workgroups: int, symbol: str) -> str:
+    bindings = ", ".join(f"%b{number}: !stream.binding" for number in range(len(kernel.inputs) + len(kernel.outputs)))
     return f"""stream.executable private @{symbol} {{
 stream.executable.export public @{symbol} workgroups() -> (index, index, index) {{
-%count = arith.constant {deal.workgroups} : index
+%count = arith.constant {workgroups} : index
 %one = arith.constant 1 : index
 stream.return %count, %one, %one : index, index, index
 }}
