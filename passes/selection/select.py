@@ -61,6 +61,8 @@ class Select(Pass):
     solver: str = "auto"
     latencies: str = ""  # In place of estimates, microseconds by primitive ids, as in 0:5,1:5,0+1:8.
     generator: str = ""  # Use this one alone.
+    droplet: bool = True  # Tune the parameters of the chosen kernels.
+    groups: bool = True  # Try launching independent contractions together.
     oracle: Oracle = field(default_factory=Oracle)
     observer: Callable[[Decision], None] | None = None
 
