@@ -9,7 +9,9 @@ from typing import ClassVar
 
 from korch.dialects.kernel import Kernel
 from korch.passes.codegen.generator import Implementation
+from korch.passes.codegen.registry import generators
 from korch.passes.selection.oracle import Oracle, Outcome, Trial
+from korch.passes.tuning.features import features
 from korch.pipeline import trial as worker
 from korch.pipeline.cache import Cache, Measurement
 from korch.pipeline.compiler import IREE_VERSION
@@ -70,9 +72,9 @@ class DeviceOracle(Oracle):
     def _record(self, trial: Trial, result: Outcome | Failure) -> Outcome:
         outcome = Outcome(None, result.reason) if isinstance(result, Failure) else result
         if not (isinstance(result, Failure) and result.transient):
-            self._cache.put(
-                *self._row(trial), Measurement(outcome.latency_us, outcome.failure, {"noise": outcome.noise})
-            )
+            generator = generators(self._device.target)[trial.implementation.generator]
+            known = features(trial.kernel, generator, trial.implementation.config) | {"noise": outcome.noise}
+            self._cache.put(*self._row(trial), Measurement(outcome.latency_us, outcome.failure, known))
         self._answered += 1
         self.measured += 1
         self._progress("Measuring kernels", self._answered, self._asked)

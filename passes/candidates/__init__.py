@@ -27,10 +27,10 @@ class Identify(Pass):
             candidates = list(CandidateGrower(read_graph(block), self.max_primitives))
             with ir.InsertionPoint(block.operations[len(block.operations) - 1]):
                 for candidate in candidates:
-                    _record(candidate)
+                    record_candidate(candidate)
 
 
-def _record(candidate: Candidate) -> None:
+def record_candidate(candidate: Candidate) -> None:
     placement = candidate.placement
     fields = {
         "primitives": [primitive.id for primitive in candidate.primitives],

@@ -16,7 +16,7 @@ from korch.passes.codegen.generator import Config, Generator
 from korch.passes.codegen.workload import workload
 
 _CYCLES_PER_US = 3000
-_LAUNCH_US = 4.0
+LAUNCH_US = 4.0
 _TILES_TRIED, _SEEDS = 6, 3
 # For one core, in bytes per microsecond.
 _MEMORY_SPEED, _CACHE_SPEED = 16e3, 40e3
@@ -31,7 +31,7 @@ class VectorGenerator(Generator):
     def _width(self) -> int:
         return self.target.vector_bytes // 4
 
-    def _partition(self, kernel: Kernel, config: Config) -> Partition:
+    def partition(self, kernel: Kernel, config: Config) -> Partition:
         return Partition(schedule(kernel, self._width), config, self._width, self.target.processors)
 
     def _tiles(self, plan: Schedule) -> list[tuple[int, int]]:
@@ -53,14 +53,14 @@ class VectorGenerator(Generator):
 
     def estimate_us(self, kernel: Kernel) -> float:
         plan, work = schedule(kernel, self._width), workload(kernel)
-        partition = self._partition(kernel, self.seeds(kernel)[0])
+        partition = self.partition(kernel, self.seeds(kernel)[0])
         blocks = math.prod(partition.grid)
         threads = blocks / math.ceil(blocks / self.target.processors)
         compute_us = plan.cycles / _CYCLES_PER_US
         memory_us = work.weight_bytes / _MEMORY_SPEED + work.activation_bytes / _CACHE_SPEED
         if len(plan.nests) > 1 and work.weight_bytes > _SECOND_LEVEL_BYTES:  # Each block of rows reads them again.
             memory_us += work.weight_bytes * (partition.row_blocks - 1) / _CACHE_SPEED
-        return _LAUNCH_US + (max(compute_us, memory_us) + 0.3 * min(compute_us, memory_us)) / threads
+        return LAUNCH_US + (max(compute_us, memory_us) + 0.3 * min(compute_us, memory_us)) / threads
 
     def space(self, kernel: Kernel) -> Mapping[str, Sequence[int]]:
         plan = schedule(kernel, self._width)
@@ -72,8 +72,8 @@ class VectorGenerator(Generator):
         return {"rows": [1, 2, 4, 8], "vectors": [1, 2, 4, 8], **space}
 
     def is_valid(self, kernel: Kernel, config: Config) -> bool:
-        fits_stack = self._partition(kernel, config).fitting_units > 0
+        fits_stack = self.partition(kernel, config).fitting_units > 0
         return fits_stack and fits_registers(config["rows"], config["vectors"], self.target.registers)
 
     def executable(self, kernel: Kernel, config: Config, symbol: str) -> str:
-        return executable_text(kernel, self._partition(kernel, config), symbol)
+        return executable_text(kernel, self.partition(kernel, config), symbol)

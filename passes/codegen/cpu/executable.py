@@ -103,7 +103,7 @@ def print_workgroup(out: Emitter, partition: Partition, workgroup: Expr) -> None
     deal = partition.deal
     bounds = deal.first_block(workgroup), deal.first_block(workgroup + 1)
     with out.loop(deal.blocks, bounds if deal.blocks > 1 else None) as block:
-        _print_block(out, partition, block)
+        print_block(out, partition, block)
 
 
 def wrap_executable(out: Emitter, kernel: Kernel, workgroups: int, symbol: str) -> str:
@@ -123,7 +123,7 @@ return
 }}"""
 
 
-def _print_block(out: Emitter, partition: Partition, block: Expr) -> None:
+def print_block(out: Emitter, partition: Partition, block: Expr) -> None:
     plan, grid = partition.plan, partition.grid
     fixed, row_block, column_block = unflatten(block, grid)
     rows = share_of(row_block, grid[1], plan.shared[0] if len(plan.nests) > 1 else plan.lead.down, partition.unit)
