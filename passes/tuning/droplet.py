@@ -25,6 +25,15 @@ class Timing:
         return other.latency_us - self.latency_us > STANDARD_ERRORS * error_us
 
 
+def neighbours(space: Space, centre: Config, name: str, is_valid: Callable[[Config], bool]) -> list[Config]:
+    """The nearest valid configuration on each side. A value that is not in the space stands for the closest that is."""
+    values = list(space[name])
+    here = min(range(len(values)), key=lambda place: abs(values[place] - centre[name]))
+    sides = (values[:here][::-1], values[here + 1 :])
+    nearest = (next(filter(is_valid, (centre | {name: value} for value in side)), None) for side in sides)
+    return [config for config in nearest if config is not None]
+
+
 class DropletSearch:
     """Asks for measurements and is told them, so that the caller can batch the searches of many kernels.
 
@@ -81,29 +90,16 @@ class DropletSearch:
         """Follow one coordinate for as long as that pays. Returns whether it did at all."""
         start = self._centre
         while self._centre is not None:
-            neighbours = self._neighbours(self._centre, name)
-            yield neighbours
-            step = self._step(self._centre, neighbours)
+            sides = neighbours(self._space, self._centre, name, self._is_valid)
+            yield sides
+            step = self._step(self._centre, sides)
             if step == self._centre:
                 break
             self._centre = step
         return self._centre != start
 
-    def _neighbours(self, centre: Config, name: str) -> list[Config]:
-        """The nearest valid configuration on each side."""
-        values = list(self._space[name])
-        if centre[name] not in values:  # A seed that was inherited from another kernel.
-            values = sorted([*values, centre[name]])
-        here = values.index(centre[name])
-        neighbours = []
-        for side in (values[:here][::-1], values[here + 1 :]):
-            nearest = next(filter(self._is_valid, (centre | {name: value} for value in side)), None)
-            if nearest is not None:
-                neighbours.append(nearest)
-        return neighbours
-
-    def _step(self, centre: Config, neighbours: list[Config]) -> Config:
-        return self._fastest(neighbours, to_beat=self._timing(centre)) or centre
+    def _step(self, centre: Config, sides: list[Config]) -> Config:
+        return self._fastest(sides, to_beat=self._timing(centre)) or centre
 
     def _seed_to_start_from(self) -> Config | None:
         return self._fastest(self._seeds, to_beat=None)
