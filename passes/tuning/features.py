@@ -13,6 +13,8 @@ ESTIMATE = "estimate_us"  # The generator's own. Sizes, unlike it, are given as 
 
 
 def features(kernel: Kernel, generator: Generator, config: Config) -> dict[str, float]:
+    if kernel.form == "group":  # Its latency is its members' doing, and they are learned from apart.
+        return {}
     parameters = {f"config_{name}": _log(value) for name, value in config.items()}
     return _of_kernel(kernel, generator) | parameters
 
@@ -22,6 +24,7 @@ def _of_kernel(kernel: Kernel, generator: Generator) -> dict[str, float]:
     estimate_us, work, target = generator.estimate_us(kernel), workload(kernel), generator.target
     lead = max(kernel.stages, key=lambda stage: (stage.contraction is not None, points((*stage.axes, *stage.reduced))))
     ops = Counter(expr.op for stage in kernel.stages for expr in stage.nodes)
+    processor_us = estimate_us * target.processors
     sizes = {
         "multiply_adds": work.multiply_adds,
         "operations": work.operations,
@@ -29,9 +32,9 @@ def _of_kernel(kernel: Kernel, generator: Generator) -> dict[str, float]:
         "activation_bytes": work.activation_bytes,
         "output_bytes": sum(tensor.nbytes for tensor in kernel.outputs),
         "scratch_bytes": sum(stage.result.nbytes for stage in kernel.stages if stage.result not in kernel.outputs),
-        "multiply_adds_per_us": work.multiply_adds / estimate_us,
-        "operations_per_us": work.operations / estimate_us,
-        "bytes_per_us": work.bytes / estimate_us,
+        "multiply_adds_per_us": work.multiply_adds / processor_us,
+        "operations_per_us": work.operations / processor_us,
+        "bytes_per_us": work.bytes / processor_us,
         "stages": len(kernel.stages),
         "contractions": sum(stage.contraction is not None for stage in kernel.stages),
         "reductions": ops["reduce"],
