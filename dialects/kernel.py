@@ -86,6 +86,17 @@ class Kernel:
         return fingerprint(self.primitives, self.outputs)
 
 
+@dataclass(frozen=True, eq=False)
+class Group(Kernel):
+    """Independent kernels in one launch. They are written over its tensors, and it has all their stages."""
+
+    members: tuple[Kernel, ...]
+
+    @property
+    def form(self) -> str:
+        return "group"
+
+
 def fingerprint(primitives: Iterable[Primitive], outputs: Iterable[Tensor] = ()) -> str:
     """A name for the structure of primitives that is the same in every process."""
     digest = hashlib.sha256(repr(tuple(outputs)).encode())

@@ -1,12 +1,13 @@
 """Verifiers for the ops of the `korch` dialect, which MLIR itself takes for unregistered ones."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 from iree.compiler import ir
 
 from korch.dialects.ops import CANDIDATE, EITHER, KERNEL, PRIMITIVE_ID
 
 FORMS = ("map", "reduce", "contract", "chain")
+KERNEL_FORMS = (*FORMS, "group")
 _SUPPORT_OPS = ("arith.constant", "tensor.empty", "linalg.fill")
 
 
@@ -30,9 +31,9 @@ def _list(op: ir.Operation, name: str, kind: type, what: str) -> list:
     return [each.value for each in array]
 
 
-def _check_form(op: ir.Operation) -> None:
+def _check_form(op: ir.Operation, forms: Sequence[str]) -> None:
     form = _attribute(op, "form", ir.StringAttr, "a string").value
-    _require(form in FORMS, f"has form '{form}', which is none of {', '.join(FORMS)}")
+    _require(form in forms, f"has form '{form}', which is none of {', '.join(forms)}")
 
 
 def _is_primitive(value: ir.Value) -> bool:
@@ -60,13 +61,13 @@ def _candidate(op: ir.Operation, ids: Container[int]) -> None:
         _require(number in ids, f"names primitive {number}, which its block does not have")
     _require(set(outputs) <= set(primitives), "has 'outputs' that are not among its 'primitives'")
     _require(primitives[-1] in outputs, "needs its last primitive among its 'outputs'")
-    _check_form(op)
+    _check_form(op, FORMS)
     _attribute(op, "key", ir.StringAttr, "a string")
 
 
 def _kernel(op: ir.Operation, ids: Container[int]) -> None:
     _require(not op.operands and op.results, "needs one or more results and no operand")
-    _check_form(op)
+    _check_form(op, KERNEL_FORMS)
     _attribute(op, "generator", ir.StringAttr, "a string")
     config = _attribute(op, "config", ir.DictAttr, "a dictionary of integers")
     _require(all(isinstance(each.attr, ir.IntegerAttr) for each in config), "needs 'config', a dictionary of integers")

@@ -15,7 +15,7 @@ from korch.dialects.ops import KERNEL, LEFT_TO_IREE, ops_named
 from korch.dialects.reader import read_graph
 from korch.dialects.writer import erase, splice, value_name
 from korch.passes.base import Pass
-from korch.passes.candidates.forming import place
+from korch.passes.candidates.forming import place, place_group
 from korch.passes.codegen.generator import Implementation
 from korch.passes.codegen.registry import generators
 from korch.passes.target import Target
@@ -62,7 +62,8 @@ def _lower_kernel(op: ir.Operation, target: Target) -> None:
     graph = read_graph(op.regions[0].blocks[0])
     results = {sink.value: sink.tensor for sink in graph.sinks}
     returned = [results[value] for value in graph.sinks[0].user.operands]
-    placement = place(graph.primitives(), returned)
+    is_group = op.attributes["form"].value == "group"
+    placement = (place_group if is_group else place)(graph.primitives(), returned)
     kernel, implementation = placement.kernel, Implementation.read(op)
     generator, symbol = generators(target)[implementation.generator], symbol_for(kernel, implementation)
 

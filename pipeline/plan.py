@@ -20,7 +20,7 @@ from korch.passes.candidates.growth import Candidate
 from korch.passes.codegen.generator import Config, Generator
 from korch.passes.codegen.workload import workload
 from korch.passes.lower import symbol_for
-from korch.passes.selection.oracle import Oracle
+from korch.passes.selection.oracle import Oracle, Outcome, Trial
 from korch.passes.selection.regions import Choice
 from korch.passes.selection.select import Decision
 from korch.passes.target import Target
@@ -89,11 +89,12 @@ def _kernel_entry(choice: Choice) -> dict[str, Any]:
         "rewrites": sorted({each.rule for each in choice.candidate.primitives if each.rule}),
         "ops": list(dict.fromkeys(map(op_name, choice.origins))),
         **asdict(workload(kernel)),
+        **({"members": list(map(_kernel_entry, choice.members))} if choice.members else {}),
     }
 
 
 def make_plan(decisions: Sequence[Decision], target: Target, primitives: int, left: list[dict[str, str]]) -> Plan:
-    ledgers = list(dict.fromkeys(decision.ledger for decision in decisions))
+    ledgers = list(dict.fromkeys(each for decision in decisions for each in (decision.ledger, decision.group_ledger)))
     choices = [choice for decision in decisions for choice in decision.plan]
     dropped = Counter(
         reason
@@ -109,8 +110,8 @@ def make_plan(decisions: Sequence[Decision], target: Target, primitives: int, le
         "candidates": sum(len(decision.candidates) for decision in decisions),
         "trials": sum(len(outcomes) for ledger in ledgers for outcomes in ledger.outcomes.values()),
         "solver": "+".join(sorted({decision.selection.solver for decision in decisions})),
-        "predicted_us": sum(decision.selection.latency_us for decision in decisions),
-        "bound_us": sum(decision.selection.bound_us for decision in decisions),
+        "predicted_us": sum(decision.selection.latency_us - decision.saved_us for decision in decisions),
+        "bound_us": sum(decision.selection.bound_us - decision.saved_us for decision in decisions),
         "kernels": [_kernel_entry(choice) | why for choice, why in zip(choices, rationales(decisions, op_name))],
         "fates": fates(decisions),
         "dropped": dict(sorted(dropped.items(), key=lambda item: (-item[1], item[0]))),
@@ -143,16 +144,20 @@ def _validate(plan: Any, path: str | Path) -> None:
         raise KorchError(f"{path} is not a plan: it lacks a format or a list of kernels")
     if plan["format"] != FORMAT:
         raise KorchError(f"{path} has format {plan['format']}, and this korch reads {FORMAT}")
-    parts = [("it", plan, {"device": dict}), ("its device", plan.get("device"), _DEVICE_FIELDS)]
-    parts += [(f"kernel {number}", each, _KERNEL_FIELDS) for number, each in enumerate(plan["kernels"])]
-    parts += [("it", plan, {name: str}) for name in ("rewrites", "shipped") if name in plan]
-    for where, part, kinds in parts:
+
+    def require(where: str, part: Any, kinds: dict[str, Any]) -> None:
         for name, kind in kinds.items():
-            if not isinstance(part, dict) or not isinstance(part.get(name), kind):
+            is_valid = isinstance(part, dict) and isinstance(part.get(name), kind)
+            if not is_valid or (name == "latency_us" and not 0 <= part[name] < _MAX_LATENCY_US):
                 raise KorchError(f"{path} is a damaged plan: {where} has no valid '{name}'")
-    for number, each in enumerate(plan["kernels"]):
-        if not 0 <= each["latency_us"] < _MAX_LATENCY_US:
-            raise KorchError(f"{path} is a damaged plan: kernel {number} has no valid 'latency_us'")
+
+    require("it", plan, {"device": dict, **{name: str for name in ("rewrites", "shipped") if name in plan}})
+    require("its device", plan["device"], _DEVICE_FIELDS)
+    for number, kernel in enumerate(plan["kernels"]):
+        require(f"kernel {number}", kernel, _KERNEL_FIELDS)
+        require(f"kernel {number}", {"members": [], **kernel}, {"members": list})
+        for member in kernel.get("members", ()):
+            require(f"a member of kernel {number}", member, _KERNEL_FIELDS)
 
 
 def device_for(plan: Plan, name: str | None, precision: str, threads: int | None) -> Device:
@@ -174,8 +179,9 @@ class PlanOracle(Oracle):
     """Admits only the kernels of a plan, with the implementations that it gives them."""
 
     def __init__(self, plan: Plan) -> None:
-        self._chosen = {str((each["key"], each["primitives"], each["outputs"])) for each in plan["kernels"]}
-        self._entries = {(each["key"], each["generator"]): each for each in plan["kernels"]}
+        kernels = [each for kernel in plan["kernels"] for each in (kernel, *kernel.get("members", ()))]
+        self._chosen = {str((each["key"], each["primitives"], each["outputs"])) for each in kernels}
+        self._entries = {(each["key"], each["generator"]): each for each in kernels}
         self._found: set[str] = set()
 
     def admits(self, candidate: Candidate) -> bool:
@@ -197,13 +203,19 @@ class PlanOracle(Oracle):
                 f"{len(missing)} of its {len(self._chosen)} kernels are not in this model"
             )
 
-    def estimate_us(self, kernel: Kernel, generator: Generator) -> float:
-        if (kernel.key, generator.name) not in self._entries:
+    def _entry(self, kernel: Kernel, generator: str) -> dict[str, Any]:
+        if (kernel.key, generator) not in self._entries:
             raise Unsupported("the plan has another generator")
-        return float(self._entries[kernel.key, generator.name]["latency_us"])
+        return self._entries[kernel.key, generator]
+
+    def estimate_us(self, kernel: Kernel, generator: Generator) -> float:
+        return float(self._entry(kernel, generator.name)["latency_us"])
+
+    def measure(self, trials: Sequence[Trial], *, optional: bool) -> list[Outcome | None]:
+        return [Outcome(self._entry(each.kernel, each.implementation.generator)["latency_us"]) for each in trials]
 
     def seeds(self, kernel: Kernel, generator: Generator) -> list[Config]:
-        config, space = self._entries[kernel.key, generator.name]["config"], generator.space(kernel)
+        config, space = self._entry(kernel, generator.name)["config"], generator.space(kernel)
         lowest = {name: min(1, value, *space.get(name, ())) for name, value in generator.seeds(kernel)[0].items()}
         is_well_formed = config.keys() == lowest.keys() and all(
             isinstance(value, int) and value >= lowest[name] for name, value in config.items()

@@ -20,14 +20,14 @@ def rationales(decisions: Sequence[Decision], op_name: Callable[[str], str]) -> 
     for decision in decisions:
         writers: dict[Tensor, int] = {}
         for choice, other_cut in zip(decision.plan, _other_cuts(decision)):
-            placement = choice.candidate.placement
-            generator = decision.ledger.generators[choice.implementation.generator]
+            placement, ledger = choice.candidate.placement, decision.ledger_of(choice)
+            generator = ledger.generators[choice.implementation.generator]
             yield {
                 "reads": sorted({writers[tensor] for tensor in placement.inputs if tensor in writers}),
                 "nodes": _nodes(choice.candidate, op_name),
                 "is_narrow": any(tensor.dtype in NARROW_FLOATS for tensor in placement.inputs),
                 "estimate_us": round(generator.estimate_us(placement.kernel), 3),
-                "other_code": _other_code(decision.ledger, choice),
+                "other_code": _other_code(ledger, choice),
                 "other_cut": other_cut,
             }
             writers = dict.fromkeys(placement.outputs, number) | writers
@@ -62,20 +62,29 @@ def _other_cuts(decision: Decision) -> Iterator[dict[str, Any] | None]:
     """From measured kernels where those suffice, and otherwise from estimates too."""
     search, chosen = decision.search, decision.selection.chosen
     measured, estimated = search.options(math.inf), search.options(1.0)
-    for place in range(len(chosen)):
-        sure = best_without(measured, search.results, chosen, place)
-        swap = sure or best_without(estimated, search.results, chosen, place)
-        if swap is None:
-            yield None
+    places = {id(decision.candidates[index]): place for place, index in enumerate(chosen)}
+    for choice in decision.plan:
+        if choice.members:
+            extra_us = sum(member.latency_us for member in choice.members) - choice.latency_us
+            yield _cut(1, [member.candidate for member in choice.members], extra_us, decision.ledger.oracle.measures)
             continue
-        added = [decision.candidates[index].primitives for index in swap.added]
-        yield {
-            "replaces": len(swap.removed),
-            "kernels": [[primitive.kind for primitive in each] for each in added],
-            "rewrites": sorted({primitive.rule for each in added for primitive in each if primitive.rule}),
-            "extra_us": round(swap.extra_us, 3),
-            "is_measured": sure is not None and decision.ledger.oracle.measures,
-        }
+        place = places[id(choice.candidate)]
+        sure = best_without(measured, search.results, chosen, place)
+        if swap := sure or best_without(estimated, search.results, chosen, place):
+            added = [decision.candidates[index] for index in swap.added]
+            yield _cut(len(swap.removed), added, swap.extra_us, sure is not None and decision.ledger.oracle.measures)
+        else:
+            yield None
+
+
+def _cut(replaces: int, added: Sequence[Candidate], extra_us: float, is_measured: bool) -> dict[str, Any]:
+    return {
+        "replaces": replaces,
+        "kernels": [[primitive.kind for primitive in each.primitives] for each in added],
+        "rewrites": sorted({primitive.rule for each in added for primitive in each.primitives if primitive.rule}),
+        "extra_us": round(extra_us, 3),
+        "is_measured": is_measured,
+    }
 
 
 def fates(decisions: Sequence[Decision]) -> dict[str, int]:

@@ -19,7 +19,7 @@ from korch.dialects.tensor import NUMPY_TYPES, Tensor
 from korch.dialects.writer import value_name
 from korch.passes.candidates.forming import place
 from korch.passes.codegen.generator import Implementation
-from korch.passes.codegen.registry import generators
+from korch.passes.codegen.registry import generators, own_generator
 from korch.passes.codegen.workload import workload
 from korch.passes.lower import symbol_for
 from korch.passes.selection.oracle import Outcome
@@ -63,7 +63,7 @@ class Run:
 def repeats_for(kernel: Kernel, device: Device) -> int:
     """Repeats find the weights in the cache, so a kernel with large ones gets as few as will do."""
     try:
-        expected_us = next(iter(generators(device.target).values())).estimate_us(kernel)
+        expected_us = own_generator(device.target, kernel).estimate_us(kernel)
     except Unsupported:
         return 1
     shares_weights = not device.replays and workload(kernel).weight_bytes >= _COLD_BYTES

@@ -113,7 +113,7 @@ class Tuner:
         for decision in decisions:
             for choice in decision.plan:
                 kernel, chosen = choice.candidate.placement.kernel, choice.implementation
-                generator = decision.ledger.generators[chosen.generator]
+                generator = decision.ledger_of(choice).generators[chosen.generator]
                 self.listings[symbol_for(kernel, chosen)] = partial(generator.source, kernel, chosen.config)
         plan = make_plan(decisions, self.device.target, primitives, left)
         estimated = self.settings.estimate or bool((self.settings.from_plan or {}).get("estimated"))

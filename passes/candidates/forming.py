@@ -1,12 +1,12 @@
 """Turning a set of primitives into a kernel: which of them share a loop nest, and which rows the nests share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 from korch.dialects.errors import Unsupported
 from korch.dialects.expr import Expr, points
-from korch.dialects.kernel import Kernel, Stage, Store
+from korch.dialects.kernel import Group, Kernel, Stage, Store
 from korch.dialects.primitive import Primitive, covers_once
 from korch.dialects.scalar import load, loads, replace_loads
 from korch.dialects.tensor import Tensor
@@ -30,23 +30,41 @@ def place(primitives: Sequence[Primitive], outputs: Sequence[Tensor]) -> Placeme
     """The kernel for primitives of which the last, the root, depends on all the others. Raises `Unsupported`."""
     by_output = {primitive.output: primitive for primitive in primitives}
     names: dict[Tensor, Tensor] = {}
-    members: list[_Member] = []
-
-    def visit(tensor: Tensor) -> Tensor:
-        if tensor not in names:
-            primitive = by_output.get(tensor)
-            inputs = tuple(map(visit, primitive.inputs)) if primitive else ()
-            names[tensor] = Tensor(len(names), tensor.shape, tensor.dtype, tensor.constant)
-            if primitive:
-                members.append((names[tensor], _anonymous(primitive.body), inputs))
-        return names[tensor]
-
-    visit(primitives[-1].output)
+    members = _members(primitives[-1].output, by_output, names)
     stored = tuple(tensor for tensor in names if tensor in outputs)
-    kernel = _form(tuple(members), tuple(names[tensor] for tensor in stored))
+    kernel = _form(members, tuple(names[tensor] for tensor in stored))
     if isinstance(kernel, str):
         raise Unsupported(kernel)
     return Placement(kernel, tuple(tensor for tensor in names if tensor not in by_output), stored)
+
+
+def place_group(primitives: Sequence[Primitive], outputs: Sequence[Tensor]) -> Placement:
+    """The group with a member for each output that none of the primitives reads. Raises `Unsupported`."""
+    by_output = {primitive.output: primitive for primitive in primitives}
+    read = {tensor for primitive in primitives for tensor in primitive.inputs}
+    names: dict[Tensor, Tensor] = {}
+    parts = tuple(_members(root, by_output, names) for root in outputs if root not in read)
+    stored = tuple(tensor for tensor in names if tensor in outputs)
+    group = _form_group(parts, tuple(names[tensor] for tensor in stored))
+    return Placement(group, tuple(tensor for tensor in names if tensor not in by_output), stored)
+
+
+def _members(root: Tensor, by_output: Mapping[Tensor, Primitive], names: dict[Tensor, Tensor]) -> tuple[_Member, ...]:
+    """What the root depends on, in order. Tensors that are new to `names` are numbered as they are met."""
+    members: dict[Tensor, _Member] = {}
+
+    def visit(tensor: Tensor) -> Tensor:
+        if tensor not in members:
+            primitive = by_output.get(tensor)
+            inputs = tuple(map(visit, primitive.inputs)) if primitive else ()
+            if tensor not in names:
+                names[tensor] = Tensor(len(names), tensor.shape, tensor.dtype, tensor.constant)
+            if primitive:
+                members[tensor] = names[tensor], _anonymous(primitive.body), inputs
+        return names[tensor]
+
+    visit(root)
+    return tuple(members.values())
 
 
 def _inputs_of(body: Expr) -> list[Tensor]:
@@ -86,6 +104,22 @@ def _form(members: tuple[_Member, ...], outputs: tuple[Tensor, ...]) -> Kernel |
     computed = {primitive.output for primitive in primitives}
     inputs = {tensor for primitive in primitives for tensor in primitive.inputs} - computed
     return Kernel(tuple(sorted(inputs, key=lambda tensor: tensor.id)), outputs, tuple(stages), primitives)
+
+
+@lru_cache(maxsize=1 << 10)
+def _form_group(parts: tuple[tuple[_Member, ...], ...], outputs: tuple[Tensor, ...]) -> Group:
+    kernels = []
+    for part in parts:
+        kernel = _form(part, tuple(tensor for tensor, _, _ in part if tensor in outputs))
+        if isinstance(kernel, str):
+            raise Unsupported(kernel)
+        kernels.append(kernel)
+    if sum(len(kernel.outputs) for kernel in kernels) != len(outputs):
+        raise Unsupported("one of its members computes what another stores")
+    inputs = sorted({tensor for kernel in kernels for tensor in kernel.inputs}, key=lambda tensor: tensor.id)
+    stages = tuple(stage for kernel in kernels for stage in kernel.stages)
+    primitives = {primitive.output: primitive for kernel in kernels for primitive in kernel.primitives}
+    return Group(tuple(inputs), outputs, stages, tuple(primitives.values()), tuple(kernels))
 
 
 def _absorb(stages: list[Stage], primitive: Primitive, is_stored: bool) -> list[Stage]:

@@ -2,20 +2,32 @@
 
 from functools import cache
 
+from korch.dialects.kernel import Group, Kernel
 from korch.passes.codegen.generator import Generator
+from korch.passes.codegen.group import GroupGenerator
 from korch.passes.codegen.stock import StockGenerator
 from korch.passes.target import Target
 
 
 @cache
+def group_generator(target: Target) -> GroupGenerator:
+    if target.backend == "cuda":
+        from korch.passes.codegen.cuda.group import TritonGroupGenerator  # Triton is an optional dependency.
+
+        return TritonGroupGenerator(target)
+    from korch.passes.codegen.cpu.group import VectorGroupGenerator
+
+    return VectorGroupGenerator(target)
+
+
+@cache
 def generators(target: Target) -> dict[str, Generator]:
     """By name, ours first."""
-    if target.backend == "cuda":
-        from korch.passes.codegen.cuda.generator import TritonGenerator  # Triton is an optional dependency.
+    groups = group_generator(target)
+    return {generator.name: generator for generator in (groups.alone, StockGenerator(target), groups)}
 
-        ours: Generator = TritonGenerator(target)
-    else:
-        from korch.passes.codegen.cpu import VectorGenerator
 
-        ours = VectorGenerator(target)
-    return {generator.name: generator for generator in (ours, StockGenerator(target))}
+def own_generator(target: Target, kernel: Kernel) -> Generator:
+    """The one of ours that is meant for the kernel."""
+    groups = group_generator(target)
+    return groups if isinstance(kernel, Group) else groups.alone

@@ -17,6 +17,7 @@ class Choice:
     candidate: Candidate
     implementation: Implementation
     latency_us: float
+    members: tuple["Choice", ...] = ()  # Of a group, as they would run apart.
 
     @property
     def origins(self) -> list[str]:

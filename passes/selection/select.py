@@ -14,8 +14,9 @@ from korch.passes.base import Pass
 from korch.passes.candidates import read_candidates
 from korch.passes.candidates.growth import Candidate
 from korch.passes.codegen.generator import Generator
-from korch.passes.codegen.registry import generators
+from korch.passes.codegen.registry import generators, group_generator
 from korch.passes.selection.blp import Selection
+from korch.passes.selection.grouping import Grouping
 from korch.passes.selection.ledger import Ledger
 from korch.passes.selection.oracle import Oracle
 from korch.passes.selection.regions import Choice, write_plan
@@ -30,9 +31,19 @@ class Decision:
     graph: Graph  # Its IR values are gone once the plan is written.
     candidates: Sequence[Candidate]
     ledger: Ledger
-    selection: Selection
+    selection: Selection  # Among the candidates, before any are grouped.
     plan: Sequence[Choice]
     search: Search
+    group_ledger: Ledger
+
+    def ledger_of(self, choice: Choice) -> Ledger:
+        return self.group_ledger if choice.members else self.ledger
+
+    @property
+    def saved_us(self) -> float:
+        """By the groups."""
+        groups = [choice for choice in self.plan if choice.members]
+        return sum(sum(member.latency_us for member in each.members) - each.latency_us for each in groups)
 
 
 class _Table(Oracle):
@@ -67,7 +78,9 @@ class Select(Pass):
     observer: Callable[[Decision], None] | None = None
 
     def apply(self, module: ir.Operation) -> None:
-        available = generators(Target.of(module))
+        target = Target.of(module)
+        together = group_generator(target)
+        available = {name: each for name, each in generators(target).items() if each is not together}
         if self.generator and self.generator not in available:
             raise KorchError(f"there is no generator called '{self.generator}': choose from {', '.join(available)}")
         allowed = [available[self.generator]] if self.generator else available.values()
@@ -80,8 +93,11 @@ class Select(Pass):
             if self.latencies:
                 ledger = Ledger(_Table(self.latencies, candidates), allowed)
             search = Search(graph, candidates, ledger)
-            selection = search.run(self.solver)
+            selection = search.run(self.solver, self.droplet)
             plan = [Choice(candidates[index], *ledger.best[search.kernels[index]]) for index in selection.chosen]
+            grouping = Grouping(graph, plan, ledger.oracle, together)
+            if self.groups:
+                plan = grouping.run(self.solver, self.droplet, sum(map(len, ledger.outcomes.values())))
             if self.observer:
-                self.observer(Decision(graph, candidates, ledger, selection, plan, search))
+                self.observer(Decision(graph, candidates, ledger, selection, plan, search, grouping.ledger))
             write_plan(graph, plan)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from korch.dialects.expr import Expr, as_index, extents, minimum, points, unflatten
-from korch.dialects.kernel import Stage
+from korch.dialects.kernel import Kernel, Stage
 from korch.dialects.scalar import const, within
 from korch.dialects.scalar_ops import identity
 from korch.passes.codegen.cuda.elements import Elements
@@ -24,35 +24,59 @@ _ROOMY_TILE = 2048  # The most accumulators in a warp that leave registers for o
 
 def triton_source(tiling: Tiling, precision: str) -> str:
     """A module that needs `tl`, `libdevice` and `jit`. Its `ENTRY` takes the inputs, then the outputs."""
-    return _Emitter(tiling, precision).module()
+    emitter = _Emitter(tiling, precision, "tl.program_id(0)")
+    entry = _function(ENTRY, _buffers(tiling.nest.kernel), emitter.body())
+    return "\n".join([*emitter.combiners.values(), entry])
+
+
+def group_source(group: Kernel, tilings: Sequence[Tiling], precision: str) -> str:
+    """The same for a group, whose members each have a run of the programs. Triton inlines their functions."""
+    combiners: dict[str, str] = {}
+    members, branches, first = [], ["program = tl.program_id(0)"], 0
+    for number, tiling in enumerate(tilings):
+        emitter, buffers = _Emitter(tiling, precision, "program"), _buffers(tiling.nest.kernel)
+        members.append(_function(f"member{number}", f"program, {buffers}", emitter.body()))
+        combiners |= emitter.combiners
+        test = f"{'elif' if number else 'if'} program < {first + tiling.programs}"
+        branches += [
+            "else:" if tiling is tilings[-1] else f"{test}:",
+            f"    member{number}(program - {first}, {buffers})",
+        ]
+        first += tiling.programs
+    return "\n".join([*combiners.values(), *members, _function(ENTRY, _buffers(group), branches)])
+
+
+def _buffers(kernel: Kernel) -> str:
+    return ", ".join(map(str, (*kernel.inputs, *kernel.outputs)))
+
+
+def _function(name: str, parameters: str, body: Sequence[str]) -> str:
+    return "\n".join([f"@jit\ndef {name}({parameters}):", *(f"    {line}" for line in body), ""])
 
 
 class _Emitter:
-    def __init__(self, tiling: Tiling, precision: str) -> None:
+    def __init__(self, tiling: Tiling, precision: str, program_id: str) -> None:
         self._tiling, self._nest = tiling, tiling.nest
         self._dot_precision = "tf32" if precision == "tf32" else "ieee"
         self._row_axis, self._column_axis = self._nest.row_axis, 1 - self._nest.row_axis
         self._source = Source()
         self._indices = Indices(self._source)
         self._elements = Elements(self._source, self._indices, self._nest.producers, self._reduce)
-        self._combiners: dict[str, str] = {}
+        self.combiners: dict[str, str] = {}  # The functions that the body calls, by name.
         self._dots = {stage.reduction: stage for stage in self._nest.dots}
 
-        program = self._indices.variable(self._source.let("tl.program_id(0)"), 0, tiling.programs - 1)
+        program = self._indices.variable(self._source.let(program_id), 0, tiling.programs - 1)
         self._batch, row_block, self._split = unflatten(
             program, (self._nest.batch_count, tiling.row_blocks, tiling.splits)
         )
         rows = self._nest.tiled_rows(self._nest.stages[-1])
         self._rows = self._indices.span(rows, self._row_axis, tiling.rows, row_block)
 
-    def module(self) -> str:
+    def body(self) -> list[str]:
         # The widest stores go first: they pass through a softmax's contraction before anything reads its sum.
         for extent, stages in sorted(self._nest.stored.items(), reverse=True):
             self._store(extent, stages)
-        kernel = self._nest.kernel
-        lines = [f"@jit\ndef {name}(x, y):\n    return {body}\n" for name, body in self._combiners.items()]
-        lines.append(f"@jit\ndef {ENTRY}({', '.join(map(str, (*kernel.inputs, *kernel.outputs)))}):")
-        return "\n".join([*lines, *(f"    {line}" for line in self._source.root.lines), ""])
+        return self._source.root.lines
 
     def _row_places(self, stage: Stage) -> Places:
         return spread(self._batch, self._nest.scalar_rows(stage)) | self._rows.places(self._nest.tiled_rows(stage))
@@ -119,7 +143,7 @@ class _Emitter:
         if tile.shape[axis] == 1:
             return tile
         name = f"{combiner}_{dtype}"
-        self._combiners[name] = op_source(combiner, "xy", dtype, dtype)
+        self.combiners[name] = _function(name, "x, y", [f"return {op_source(combiner, 'xy', dtype, dtype)}"])
         shape = along(axis, 1, tile.shape[1 - axis])
         if shape == SCALAR:
             return self._source.let(

@@ -1,5 +1,6 @@
 """The generator for NVIDIA GPUs."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -22,12 +23,40 @@ _MAX_PROGRAMS = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class TritonGenerator(Generator):
-    name: ClassVar[str] = "triton"
+class TritonLauncher(Generator):
+    """A generator whose `source` is Triton's."""
 
     @property
     def gpu(self) -> Gpu:
         return GPUS[self.target.arch]
+
+    @abstractmethod
+    def tilings(self, kernel: Kernel, config: Config) -> list[Tiling]:
+        """Of each nest that has programs in the launch."""
+
+    def programs(self, kernel: Kernel, config: Config) -> int:
+        return sum(tiling.programs for tiling in self.tilings(kernel, config))
+
+    def compile(self, kernel: Kernel, config: Config) -> Compiled:
+        """Only Triton knows how much shared memory it takes. If that is too much, fewer steps are loaded ahead."""
+        source, dtypes = self.source(kernel, config), tuple(each.dtype for each in (*kernel.inputs, *kernel.outputs))
+        for stages in range(config.get("stages", 1), 0, -1):
+            compiled = compile_ptx(source, dtypes, self.gpu.capability, config["warps"], stages)
+            if compiled.shared_bytes <= self.gpu.shared_bytes:
+                return compiled
+        raise Unsupported(f"it needs more shared memory than {self.target.arch} has")
+
+    def executable(self, kernel: Kernel, config: Config, symbol: str) -> str:
+        compiled, programs = self.compile(kernel, config), self.programs(kernel, config)
+        return executable_text(compiled, symbol, programs, len(kernel.inputs), len(kernel.outputs))
+
+
+@dataclass(frozen=True)
+class TritonGenerator(TritonLauncher):
+    name: ClassVar[str] = "triton"
+
+    def tilings(self, kernel: Kernel, config: Config) -> list[Tiling]:
+        return [Tiling(nest_of(kernel), **config)]
 
     def seeds(self, kernel: Kernel) -> list[Config]:
         return [dict(config) for _, config in _ranked(self, kernel)]
@@ -48,21 +77,12 @@ class TritonGenerator(Generator):
         fits = demand.shared_bytes <= self.gpu.shared_bytes and demand.held <= most_held
         return demand if fits and tiling.programs <= _MAX_PROGRAMS else None
 
+    def latency_us(self, tiling: Tiling) -> float:
+        demand = demand_of(tiling, self.gpu, self.target.precision)
+        return latency_us(tiling, demand, workload(tiling.nest.kernel), self.gpu, self.target)
+
     def source(self, kernel: Kernel, config: Config) -> str:
         return triton_source(Tiling(nest_of(kernel), **config), self.target.precision)
-
-    def compile(self, kernel: Kernel, config: Config) -> Compiled:
-        """Only Triton knows how much shared memory it takes. If that is too much, fewer steps are loaded ahead."""
-        source, dtypes = self.source(kernel, config), tuple(each.dtype for each in (*kernel.inputs, *kernel.outputs))
-        for stages in range(config.get("stages", 1), 0, -1):
-            compiled = compile_ptx(source, dtypes, self.gpu.capability, config["warps"], stages)
-            if compiled.shared_bytes <= self.gpu.shared_bytes:
-                return compiled
-        raise Unsupported(f"it needs more shared memory than {self.target.arch} has")
-
-    def executable(self, kernel: Kernel, config: Config, symbol: str) -> str:
-        programs = Tiling(nest_of(kernel), **config).programs
-        return executable_text(self.compile(kernel, config), symbol, programs, len(kernel.inputs), len(kernel.outputs))
 
 
 @lru_cache(maxsize=1 << 15)

@@ -3,6 +3,7 @@
 The constants are set so that a BERT-base layer in seven kernels takes about the 29 us that it did on an H100.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from korch.dialects.kernel import Stage
@@ -59,13 +60,32 @@ def latency_us(tiling: Tiling, demand: Demand, work: Workload, gpu: Gpu, target:
     loading = queued * demand.traffic / bandwidth
     cycles = demand.tensor_cycles + demand.instructions / (gpu.float_lanes * issuing)
     computing = queued * cycles / (_ACHIEVED * gpu.cycles_per_us)
-    # Weights are cold. Activations were just written, and stay in the cache if they fit.
-    cold = work.weight_bytes + work.activation_bytes * (work.activation_bytes > gpu.cache_bytes / 2)
-    fetching = cold / (_ACHIEVED * gpu.memory_bytes_per_us)
     exposed = waves if together == 1 else 1  # Otherwise one program works while another waits.
     waiting = waves * demand.stepping_us + (waves - exposed) * demand.waiting_us
-    limits = [loading, computing, fetching, waiting, queued * _START_US]
-    return _LAUNCH_US + exposed * demand.waiting_us + max(limits) + _NOT_OVERLAPPED * (sum(limits) - max(limits))
+    limits = [loading, computing, _fetching_us(work, gpu), waiting, queued * _START_US]
+    return _LAUNCH_US + exposed * demand.waiting_us + _overlapped_us(limits)
+
+
+def busy_share(tiling: Tiling, alone_us: float, target: Target) -> float:
+    """How much of the device a kernel holds, from its launch to its end. A program holds a whole multiprocessor."""
+    return min(1, tiling.programs / target.processors) * (1 - _LAUNCH_US / alone_us)
+
+
+def group_latency_us(members: Sequence[tuple[Tiling, float]], work: Workload, gpu: Gpu, target: Target) -> float:
+    """Of one launch, for tilings that are each given with their latency alone."""
+    longest = max(alone_us for _, alone_us in members) - _LAUNCH_US
+    packed = sum(alone_us * busy_share(tiling, alone_us, target) for tiling, alone_us in members)
+    return _LAUNCH_US + _overlapped_us([longest, packed, _fetching_us(work, gpu)])
+
+
+def _fetching_us(work: Workload, gpu: Gpu) -> float:
+    """Weights are cold. Activations were just written, and stay in the cache if they fit."""
+    cold = work.weight_bytes + work.activation_bytes * (work.activation_bytes > gpu.cache_bytes / 2)
+    return cold / (_ACHIEVED * gpu.memory_bytes_per_us)
+
+
+def _overlapped_us(limits: Sequence[float]) -> float:
+    return max(limits) + _NOT_OVERLAPPED * (sum(limits) - max(limits))
 
 
 class _Counter:
