@@ -43,12 +43,12 @@ class VectorGenerator(Generator):
     def seeds(self, kernel: Kernel) -> list[Config]:
         plan = schedule(kernel, self._width)
         tiles = self._tiles(plan)
-        # A shorter tile may fit on the stack where the best does not, but a very short one is bound by its loads.
+        # A shorter tile may fit in local memory where the best does not, but a very short one is bound by its loads.
         tiles = [tile for tile in tiles[:_TILES_TRIED] if tile[0] >= min(4, tiles[0][0])]
         configs = (blocking(plan, tile, self.target) for tile in tiles)
         valid: list[Config] = list(islice((each for each in configs if self.is_valid(kernel, each)), _SEEDS))
         if not valid:
-            raise Unsupported("one tile of its intermediate results does not fit on the stack")
+            raise Unsupported("one tile of its intermediate results does not fit in local memory")
         return valid
 
     def estimate_us(self, kernel: Kernel) -> float:
@@ -72,8 +72,8 @@ class VectorGenerator(Generator):
         return {"rows": [1, 2, 4, 8], "vectors": [1, 2, 4, 8], **space}
 
     def is_valid(self, kernel: Kernel, config: Config) -> bool:
-        fits_stack = self.partition(kernel, config).fitting_units > 0
-        return fits_stack and fits_registers(config["rows"], config["vectors"], self.target.registers)
+        fits_memory = self.partition(kernel, config).fitting_units > 0
+        return fits_memory and fits_registers(config["rows"], config["vectors"], self.target.registers)
 
     def executable(self, kernel: Kernel, config: Config, symbol: str) -> str:
         return executable_text(kernel, self.partition(kernel, config), symbol)

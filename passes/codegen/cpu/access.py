@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from korch.dialects.expr import Expr, extents, flatten, points, split_sum, unflatten, var, walk
+from korch.dialects.expr import Expr, extents, points, split_sum, unflatten, var, walk, weighted_sum
 from korch.dialects.kernel import Stage
 from korch.dialects.scalar import load, offset_of, substitute, transform
 from korch.dialects.tensor import INDEX, Tensor
@@ -23,14 +23,13 @@ def flat_tensor(tensor: Tensor) -> Tensor:
     return replace(tensor, shape=(tensor.size,))
 
 
-def flattened(root: Expr, orders: Mapping[Tensor, Sequence[int]]) -> Expr:
-    """With one offset in each load. `orders` gives the tensors that are laid out in another order of axes."""
+def flattened(root: Expr, strides: Mapping[Tensor, Sequence[int]]) -> Expr:
+    """With one offset in each load. `strides` gives the tensors that are not laid out row by row."""
 
     def flat(expr: Expr) -> Expr | None:
         if expr.op != "load":
             return None
-        order = orders.get(expr.data, range(len(expr.args)))
-        offset = flatten([expr.args[axis] for axis in order], [expr.data.shape[axis] for axis in order])
+        offset = weighted_sum(zip(expr.args, strides[expr.data])) if expr.data in strides else offset_of(expr)
         return load(flat_tensor(expr.data), [offset])
 
     return transform(root, flat)

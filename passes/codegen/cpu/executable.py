@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from korch.dialects.errors import Unsupported
-from korch.dialects.expr import Expr, as_index, flatten, points, unflatten
-from korch.dialects.kernel import Kernel
-from korch.passes.codegen.cpu.access import flat_tensor, spread
+from korch.dialects.expr import Expr, as_index, extents, flatten, points, split_sum, unflatten
+from korch.dialects.kernel import Kernel, Stage
+from korch.passes.codegen.cpu.access import Group, flat_tensor, spread
 from korch.passes.codegen.cpu.dealing import Deal
 from korch.passes.codegen.cpu.emitter import Buffer, Emitter, memory_type
 from korch.passes.codegen.cpu.nests import NestPrinter, Share, Tiling, share_of
@@ -33,7 +33,7 @@ class Partition:
         rows, vectors = default_tile(nest, self.width)
         if nest.across in self.plan.shared:  # A wider tile would make for too large a block of rows.
             vectors = min(vectors, 2)
-        if lead.stage.contraction:  # Its tile must divide the block of rows.
+        if lead.stage.contraction and not self.plan.goes_by_lines:  # Its tile must divide the block of rows.
             rows = max(each for each in range(1, rows + 1) if self.config["rows"] % each == 0)
         return rows, vectors
 
@@ -64,7 +64,7 @@ class Partition:
     def row_blocks(self) -> int:
         """What the configuration asks for, or as many as it takes for a block's scratch to fit."""
         if not self.fitting_units:
-            raise Unsupported("one tile of its intermediate results does not fit on the stack")
+            raise Unsupported("one tile of its intermediate results does not fit in local memory")
         return min(max(self.config["row_blocks"], math.ceil(self._units / self.fitting_units)), self._units)
 
     @property
@@ -128,26 +128,28 @@ def print_block(out: Emitter, partition: Partition, block: Expr) -> None:
     fixed, row_block, column_block = unflatten(block, grid)
     rows = share_of(row_block, grid[1], plan.shared[0] if len(plan.nests) > 1 else plan.lead.down, partition.unit)
     columns = share_of(column_block, grid[2], plan.lead.across, partition.config["vectors"] * partition.width)
-    orders = {}
-    for stage, nest, shared in zip(plan.stages, plan.nests, plan.shared):
-        if stage.result in plan.scratch:
-            first = [stage.axes.index(row) for row in (*nest.fixed, *shared)]
-            orders[stage.result] = first + [axis for axis in range(len(stage.axes)) if axis not in first]
-    _allocate_scratch(out, plan, fixed, rows)
+    strides = {
+        stage.result: _allocate_scratch(out, stage, nest, shared, rows)
+        for stage, nest, shared in zip(plan.stages, plan.nests, plan.shared)
+        if stage.result in plan.scratch
+    }
 
     for nest, shared in zip(plan.nests, plan.shared):
         down, across = (None, rows) if shared and shared == nest.across else (rows, columns)
         columns_first = bool(nest.stage.contraction and partition.config["columns_first"])
         tiling = Tiling(*partition.tile(nest), partition.config["unroll"], columns_first, down, across)
-        NestPrinter(out, nest, tiling, orders).print(spread(nest.fixed, fixed))
+        NestPrinter(out, nest, tiling, strides).print(spread(nest.fixed, fixed))
 
 
-def _allocate_scratch(out: Emitter, plan: Schedule, fixed: Expr, rows: Share | None) -> None:
-    shape = points(plan.lead.fixed), points(plan.shared[0])
-    first_row = flatten([fixed, rows.start if rows else as_index(0)], shape)
-    for tensor in plan.scratch:
-        row_size = tensor.size // math.prod(shape)
-        size = row_size * (rows.longest if rows else shape[1])
-        kind = f"memref<{size}x{memory_type(tensor.dtype)}>"
-        name = out.emit(f"memref.alloca() alignment = {_ALIGNMENT} : {kind}", depth=0)
-        out.buffers[flat_tensor(tensor)] = Buffer(name, kind, size, True, first_row * row_size)
+def _allocate_scratch(out: Emitter, stage: Stage, nest: Nest, shared: Group, rows: Share | None) -> list[int]:
+    """Room for one block's rows of a stage's result. Gives the stride of each of its axes."""
+    tensor, held = stage.result, rows.longest if rows else points(shared)
+    own = tuple(axis for axis in stage.axes if axis not in (*nest.fixed, *shared))
+    # Rows lie outermost, unless vectors run along them.
+    row_stride, own_stride = (1, held) if shared and nest.across == shared else (points(own), 1)
+    offset = flatten(shared, extents(shared)) * row_stride + flatten(own, extents(own)) * own_stride
+    size = held * points(own)
+    kind = f"memref<{size}x{memory_type(tensor.dtype)}, #iree_codegen.workgroup_local>"
+    name = out.emit(f"memref.alloc() alignment = {_ALIGNMENT} : {kind}", depth=0)
+    out.buffers[flat_tensor(tensor)] = Buffer(name, kind, size, True, rows.start * row_stride if rows else as_index(0))
+    return [split_sum(offset)[1].get(axis, 0) for axis in stage.axes]

@@ -14,6 +14,7 @@ from korch.passes.codegen.cpu.emitter import Emitter, lane_of, lanes
 from korch.passes.codegen.cpu.reductions import Accumulation, Values
 from korch.passes.codegen.cpu.scalar_forms import for_cpu
 from korch.passes.codegen.cpu.schedule import Nest
+from korch.passes.codegen.cpu.tiles import even_sizes
 
 Tile = tuple[Expr, int]  # Where one side of a tile starts, and its size.
 
@@ -59,20 +60,20 @@ class Tiling:
 
 
 class NestPrinter:
-    def __init__(self, out: Emitter, nest: Nest, tiling: Tiling, orders: Mapping[Tensor, Sequence[int]]) -> None:
+    def __init__(self, out: Emitter, nest: Nest, tiling: Tiling, strides: Mapping[Tensor, Sequence[int]]) -> None:
         self._out, self._nest, self._tiling = out, nest, tiling
         stage = nest.stage
         self._stores = [
-            (flattened(each.target, orders), for_cpu(flattened(each.value, orders))) for each in stage.stores
+            (flattened(each.target, strides), for_cpu(flattened(each.value, strides))) for each in stage.stores
         ]
-        self._reduction = for_cpu(flattened(stage.reduction, orders)) if stage.reduction else None
+        self._reduction = for_cpu(flattened(stage.reduction, strides)) if stage.reduction else None
         self._is_long = any(cost_of(expr) >= SCALAR_OPS["exp"].cost for expr in stage.nodes)
 
     def print(self, fixed: Values) -> None:
         nest, tiling = self._nest, self._tiling
 
         def rows() -> Iterator[Tile]:
-            return self._tiles(0, points(nest.down), tiling.rows, tiling.down)
+            return self._tiles(0, points(nest.down), tiling.rows, tiling.down) if tiling.down else self._even_rows()
 
         with self._out.loop(points(nest.middle)) as position:
             outer = {**fixed, **spread(nest.middle, position)}
@@ -84,6 +85,21 @@ class NestPrinter:
                 for tile_rows in rows():
                     for columns in self._columns():
                         self._tile(outer, tile_rows, columns)
+
+    def _even_rows(self) -> Iterator[Tile]:
+        """Tiles that differ by a row at most. Those at an image's edge stand outside the loops."""
+        extent = points(self._nest.down)
+        inside = range(extent) if self._nest.interior is None else self._nest.interior
+        sizes = even_sizes(extent, self._tiling.rows)
+        tiles = zip(itertools.accumulate(sizes, initial=0), sizes)
+
+        def kind(tile: tuple[int, int]) -> tuple[int, int | None]:
+            return tile[1], None if tile[0] in inside and sum(tile) - 1 in inside else tile[0]
+
+        for _, alike in itertools.groupby(tiles, kind):
+            (start, size), *others = alike
+            with self._out.loop(1 + len(others)) as position:
+                yield position * size + start, size
 
     def _columns(self) -> Iterator[Tile]:
         across, share = self._nest.across, self._tiling.across
@@ -150,7 +166,12 @@ class NestPrinter:
                 nest.stage.contraction is not None,
                 self._prefetcher(terms[0], rows, columns) if is_vector else None,
             )
-            totals = accumulation.over_lanes(nest.reduced) if nest.reduces_lanes else accumulation.over(nest.reduced)
+            if nest.reduces_lanes:
+                totals = accumulation.over_lanes(nest.reduced)
+            elif nest.interior is None:
+                totals = accumulation.over(nest.reduced)
+            else:
+                totals = accumulation.over_windows(tuple(itertools.chain(*nest.reduced)))
             for result, total in zip(results, totals):
                 out.know(result, total)
 
@@ -158,7 +179,9 @@ class NestPrinter:
         """The operand that stays for the inner loop comes from far away. Each pass fetches a part of the next one."""
         nest, tiling = self._nest, self._tiling
         staying = [access for access in loads(term) if _is_vector(access) == tiling.columns_first]
-        if not nest.stage.contraction or len(staying) != 1 or staying[0].data.nbytes < _PREFETCHED_BYTES:
+        if not nest.stage.contraction or nest.interior is not None:
+            return None
+        if len(staying) != 1 or staying[0].data.nbytes < _PREFETCHED_BYTES:
             return None
         tensor, (offset,), depth = staying[0].data, staying[0].args, points(nest.stage.reduced)
         if tiling.columns_first:

@@ -1,17 +1,19 @@
 """The loops that fill a register tile's accumulators."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from korch.dialects.expr import Expr, as_index, points
-from korch.dialects.scalar import const, substitute
+from korch.dialects.expr import Expr, as_index, points, split_sum, walk
+from korch.dialects.scalar import const, loads, substitute
 from korch.dialects.scalar_ops import identity
-from korch.passes.codegen.cpu.access import Group, spread
+from korch.passes.codegen.cpu.access import Group, joined_runs, spread
+from korch.passes.codegen.cpu.edges import TESTS, is_neutral, live_taps
 from korch.passes.codegen.cpu.emitter import Emitter, lane_of, lanes
 
 _MAX_FULLY_UNROLLED = 150  # Accumulations.
 # A long sum is taken in runs that start from zero, so that its error grows with neither the length nor the mean.
 _RUN, _CONTRACTION_RUN = 256, 8192
+_MAX_UNROLLED_TAPS = 11
 _NAN_KEEPING = {"maximumf": "ogt", "minimumf": "olt"}
 
 Values = Mapping[Expr, Expr]
@@ -28,6 +30,8 @@ class Accumulation:
     unroll: int
     is_contraction: bool = False
     each_step: Callable[[Expr], None] | None = None  # Is told the count of steps so far, in each innermost loop.
+    _bounds: dict[Group, tuple[Expr, Expr]] = field(default_factory=dict)
+    _edged: set[Expr] = field(default_factory=set)  # Taps that meet the pad at different places of the tile.
 
     @property
     def _type(self) -> str:
@@ -42,6 +46,16 @@ class Accumulation:
         totals = [self._start()] * len(self.terms)
         self._nest(groups, {}, totals, as_index(0), self._along_scalars)
         return totals
+
+    def over_windows(self, taps: Group) -> list[str]:
+        """As `over`, for a tile that is known to be at an image's edge or known not to be. It skips the pad."""
+        for tap in taps[:-1]:
+            if live := live_taps(self.terms, self.combiner, tap, frozenset(taps)):
+                self._bounds[tap,], self.terms = live
+        tests = [expr for expr in walk(*self.terms) if expr.op in TESTS]
+        self._edged = {tap for tap in taps if tap.extent <= _MAX_UNROLLED_TAPS and any(t.vars == {tap} for t in tests)}
+        apart = [tap for tap in taps if (tap,) in self._bounds]
+        return self.over(joined_runs(taps, [*tests, *apart, *(access.args[0] for access in loads(*self.terms))]))
 
     def over_lanes(self, groups: Sequence[Group]) -> list[str]:
         """The scalar totals, where lanes run along the last group."""
@@ -66,11 +80,11 @@ class Accumulation:
         extent, below = points(group), points(variable for each in inner for variable in each)
         if not inner:
             innermost(group, values, totals, done)
-        elif self._unrolls(extent * below):
+        elif group not in self._bounds and self._unrolls(group, below):
             for position in map(as_index, range(extent)):
                 self._nest(inner, {**values, **spread(group, position)}, totals, done, innermost)
         else:
-            with self.out.loop(extent, None, totals, self._type) as position:
+            with self.out.loop(extent, self._bounds.get(group), totals, self._type) as position:
                 here = {**values, **spread(group, position)}
                 self._run(
                     totals,
@@ -78,9 +92,10 @@ class Accumulation:
                     lambda run: self._nest(inner, here, run, done * extent + position, innermost),
                 )
 
-    def _unrolls(self, length: int) -> bool:
+    def _unrolls(self, group: Group, below: int = 1) -> bool:
         """A contraction has no registers to spare for the loads that unrolled windows share."""
-        return not self.is_contraction and length * len(self.terms) <= _MAX_FULLY_UNROLLED
+        is_short = points(group) * below * len(self.terms) <= _MAX_FULLY_UNROLLED
+        return self._edged.issuperset(group) or (is_short and not self.is_contraction)
 
     def _run(self, totals: list[str], length: int, fill: Callable[[list[str]], None]) -> None:
         if self.combiner != "addf" or length <= self._run_length:
@@ -111,7 +126,10 @@ class Accumulation:
 
     def _along_scalars(self, group: Group, values: Values, totals: list[str], done: Expr) -> None:
         extent = points(group)
-        unroll = extent if self._unrolls(extent) else min(self.unroll, extent)
+        if self._unrolls(group) and not self.is_contraction:
+            self._slide(group, values, totals)
+            return
+        unroll = extent if self._unrolls(group) else min(self.unroll, extent)
         count = extent // unroll
 
         def add(position: Expr, into: list[str]) -> None:
@@ -126,6 +144,19 @@ class Accumulation:
         self._steps(count, totals, step, unroll)
         for position in range(count * unroll, extent):
             add(as_index(position), totals)
+
+    def _slide(self, group: Group, values: Values, totals: list[str]) -> None:
+        """Terms go in the order of the elements that they read, so that each is loaded once and soon let go."""
+        steps = [
+            (place, substitute(term, {**values, **spread(group, as_index(position))}))
+            for position in range(points(group))
+            for place, term in enumerate(self.terms)
+        ]
+        shared = [access for _, term in steps for access in loads(term) if not access.data.constant]
+        if len(set(shared)) < len(shared):
+            steps.sort(key=lambda step: _displacement(step[1]))
+        for place, term in steps:
+            totals[place] = self._added(totals[place], term)
 
     def _along_lanes(self, group: Group, values: Values, totals: list[str], _done: Expr) -> None:
         extent, width, ways = points(group), self.out.width, len(totals) // len(self.terms)
@@ -147,15 +178,17 @@ class Accumulation:
 
     def _add(self, values: Values, totals: list[str], way: int) -> None:
         for place, term in enumerate(self.terms, way * len(self.terms)):
-            term = substitute(term, values)
-            if self.combiner == "addf" and term.op == "mulf":
-                # Vectors first: a tile's rows then need only one broadcast in a register at a time.
-                factors = sorted(term.args, key=lambda factor: lane_of(factor) is None)
-                left, right = (self.out.operand(factor, self.is_vector) for factor in factors)
-                op = "vector.fma" if self.is_vector else "math.fma"
-                totals[place] = self.out.emit(f"{op} {left}, {right}, {totals[place]} : {self._type}")
-            else:
-                totals[place] = self._combine(totals[place], self.out.operand(term, self.is_vector))
+            totals[place] = self._added(totals[place], substitute(term, values))
+
+    def _added(self, total: str, term: Expr) -> str:
+        if is_neutral(term, self.combiner):
+            return total
+        if self.combiner != "addf" or term.op != "mulf":
+            return self._combine(total, self.out.operand(term, self.is_vector))
+        # Vectors first: a tile's rows then need only one broadcast in a register at a time.
+        factors = sorted(term.args, key=lambda factor: lane_of(factor) is None)
+        left, right = (self.out.operand(factor, self.is_vector) for factor in factors)
+        return self.out.emit(f"{'vector' if self.is_vector else 'math'}.fma {left}, {right}, {total} : {self._type}")
 
     def _combine(self, total: str, term: str) -> str:
         emit, kind = self.out.emit, self._type
@@ -167,3 +200,7 @@ class Accumulation:
         best = emit(f"arith.select {wins}, {term}, {total} : {types}")
         is_nan = emit(f"arith.cmpf uno, {term}, {term} : {kind}")
         return emit(f"arith.select {is_nan}, {term}, {best} : {types}")
+
+
+def _displacement(term: Expr) -> int:
+    return next((split_sum(access.args[0])[0] for access in loads(term) if not access.data.constant), 0)

@@ -3,16 +3,15 @@
 import math
 
 from korch.dialects.expr import Expr
-from korch.dialects.scalar import apply, const, select, transform
+from korch.dialects.scalar import apply, const, is_const, select, transform
 from korch.dialects.scalar_ops import identity
 from korch.passes.codegen.cpu.mended_math import mended, polynomial
 
-# Minimax fits, lowest power first. exp(r) for |r| <= ln(2) / 2, to 3e-9; erf(x) / x as a ratio in x * x, to 2e-8.
-_EXP = (1, 1, 0.499999934, 0.166665206, 0.0416683906, 0.00836872238, 0.00138144322)
+# Minimax fits, lowest power first. exp(r) for |r| <= ln(2) / 2, to 1e-7; erf(x) / x as a ratio in x * x, to 2e-8.
+_EXP = (1, 0.999999702, 0.499991506, 0.166676357, 0.0418979637, 0.00829030946)
 _ERF_ABOVE = (1.12837914, 0.191551901, 0.0528756222, 0.00380822168, 0.000284687636, 2.02587571e-06)
 _ERF_BELOW = (1, 0.503091127, 0.11456025, 0.0150552095, 0.00117073776, 3.78314642e-05)
 _ERF_END = 4.3  # The ratio has safely passed 1 here.
-_LN2_HIGH = 0.693359375  # Few enough bits that its multiples are exact.
 _ROUNDER = 1.5 * 2**23  # Adding it leaves a float's nearest integer in the low bits.
 
 
@@ -29,7 +28,15 @@ def _replacement(expr: Expr) -> Expr | None:
         return apply(expr.op, expr.args[0], _safe_divisor(*expr.args, is_signed=expr.op.endswith("si")))
     if expr.op in ("exp", "erf") and expr.dtype == "f32":
         return _exp(*expr.args) if expr.op == "exp" else _erf(*expr.args)
+    if expr.op == "addf":
+        for product, other in (expr.args, expr.args[::-1]):
+            if product.op == "mulf" and _is_power_of_two(product.args[1]):  # The product is exact either way.
+                return _fma(*product.args, other)
     return mended(expr)
+
+
+def _is_power_of_two(scale: Expr) -> bool:
+    return scale.op == "bitcast" and scale.args[0].op == "shli" and is_const(scale.args[0].args[1], 23)
 
 
 def _limited(value: Expr, keeps: str, limit: float) -> Expr:
@@ -48,12 +55,13 @@ def _fma(*operands: Expr | float) -> Expr:
 
 def _exp(x: Expr) -> Expr:
     """`2 * exp(r) * 2 ** (n - 1)`. So scaled, the ends of the exponent's range give 0 and infinity by themselves."""
-    x = _clamped(x, -87.5, 89.0)
-    biased = _fma(x, 1 / math.log(2), _ROUNDER + 126)
+    sign, x = (-1, x.args[0]) if x.op == "negf" else (1, x)
+    x = _clamped(x, *sorted((-87.5 * sign, 89.0 * sign)))
+    biased = _fma(x, sign / math.log(2), _ROUNDER + 126)
     n = apply("subf", biased, const(_ROUNDER + 126, "f32"))
-    r = _fma(n, _LN2_HIGH - math.log(2), _fma(n, -_LN2_HIGH, x))
+    r = _fma(n, -sign * math.log(2), x)  # One step will do, since ln(2) happens to be within 2e-9 of an f32.
     scale = apply("bitcast", apply("shli", apply("bitcast", biased, dtype="i32"), const(23, "i32")), dtype="f32")
-    return apply("mulf", polynomial(r, [2 * coefficient for coefficient in _EXP]), scale)
+    return apply("mulf", polynomial(r, [2 * each * sign**power for power, each in enumerate(_EXP)]), scale)
 
 
 def _erf(x: Expr) -> Expr:

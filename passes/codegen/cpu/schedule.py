@@ -1,17 +1,20 @@
 """The loops of a kernel on a CPU: which variables run along vectors, down a register tile, or across threads."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from korch.dialects.errors import Unsupported
 from korch.dialects.expr import Expr, extents, points, var
 from korch.dialects.kernel import Kernel, Stage, Store
-from korch.dialects.scalar import cost_of, load, offset_of, substitute, transform
+from korch.dialects.scalar import cost_of, load, loads, offset_of, substitute, transform
 from korch.dialects.tensor import Tensor
 from korch.passes.codegen.cpu.access import Group, indices_of, is_scattered, joined_runs
+from korch.passes.codegen.cpu.edges import TESTS, interior
 
-SCRATCH_BYTES = 32 * 1024 - 512  # The stack that `iree-compile` allows by default.
+# IREE gives each thread as much local memory as its second-level cache holds, or this much where it cannot tell.
+SCRATCH_BYTES = 128 * 1024 - 512
+_WEIGHTS_FOR_EACH_LINE = 1 << 19  # In bytes. With more, a contraction cannot read them anew for each line of an image.
 _ENOUGH_ROWS = 16  # To keep the threads busy.
 _TRANSPOSED_BYTES = 1 << 19
 _LANE_SUM_CYCLES = 6
@@ -32,6 +35,7 @@ class Nest:
     reduced: tuple[Group, ...]
     reduces_lanes: bool  # Vectors run along the last of `reduced`, and `across` is empty.
     cycles: float  # The likely cost on one core, with operands in the cache.
+    interior: range | None  # If `down` is a line of a padded image, the part of it whose windows meet no pad.
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,12 @@ class Schedule:
         return points(self.nests[0].fixed) * points(self.shared[0])
 
     @property
+    def goes_by_lines(self) -> bool:
+        """Whether a block is a whole line of an image, so that its edges are known."""
+        pairs = zip(self.nests, self.shared)
+        return any(nest.interior is not None and (len(self.nests) == 1 or rows == nest.down) for nest, rows in pairs)
+
+    @property
     def scratch_row_bytes(self) -> int:
         return sum(tensor.nbytes // self.rows for tensor in self.scratch)
 
@@ -68,11 +78,12 @@ def schedule(kernel: Kernel, width: int) -> Schedule:
             return choice
     if len(stages) == 1:
         fixed = stages[0].contraction.batch if stages[0].contraction else ()
-        return Schedule(stages, (_nest(stages[0], fixed, None, width),), ((),), ())
+        nest = _nest(stages[0], fixed, None, width)
+        return Schedule(stages, (replace(nest, fixed=(*nest.middle, *fixed), middle=()),), ((),), ())
     fitting = [each for each in _staged_choices(stages, kernel, width) if each.scratch_row_bytes <= SCRATCH_BYTES]
     if not fitting:
-        raise Unsupported("one row of its intermediate results does not fit on the stack")
-    return min(fitting, key=lambda each: each.cycles / min(each.rows, _ENOUGH_ROWS))
+        raise Unsupported("one row of its intermediate results does not fit in local memory")
+    return min(reversed(fitting), key=lambda each: each.cycles / min(each.rows, _ENOUGH_ROWS))
 
 
 def _with_transpose_apart(kernel: Kernel) -> tuple[Stage, ...] | None:
@@ -100,8 +111,10 @@ def _staged_choices(stages: tuple[Stage, ...], kernel: Kernel, width: int) -> li
     choices = []
     for count in sorted({len(stages[0].rows), max(len(stages[0].rows) - 1, 0)}):
         split = next(at for at in range(count + 1) if all(_can_share(each, each.rows[at:count]) for each in stages))
-        nests = tuple(_nest(stage, stage.rows[:split], stage.rows[split:count], width) for stage in stages)
-        choices.append(Schedule(stages, nests, tuple(stage.rows[split:count] for stage in stages), scratch))
+        has_edges = count > split + 1 and any(_line_interior(each, each.rows[count - 1]) is not None for each in stages)
+        for at in [count - 1] * has_edges + [split]:
+            nests = tuple(_nest(stage, stage.rows[:at], stage.rows[at:count], width) for stage in stages)
+            choices.append(Schedule(stages, nests, tuple(stage.rows[at:count] for stage in stages), scratch))
     return choices
 
 
@@ -111,10 +124,17 @@ def _can_share(stage: Stage, rows: Group) -> bool:
     return product is None or set(rows) <= set(product.m) or rows == product.n
 
 
+def _line_interior(stage: Stage, pixel: Expr) -> range | None:
+    product = stage.contraction
+    if product and sum(access.data.nbytes for access in loads(product.right)) > _WEIGHTS_FOR_EACH_LINE:
+        return None
+    return interior(stage, pixel)
+
+
 def _nest(stage: Stage, fixed: Group, shared: Group | None, width: int) -> Nest:
     stage = _with_parities_split(stage)
     indices = indices_of(stage)
-    reduced = tuple(joined_runs(stage.reduced, indices))
+    reduced = tuple(joined_runs(_summing_order(stage), indices))
     free = tuple(axis for axis in stage.axes if axis.op == "var" and axis not in fixed)
     unrolled: Group = ()
     if product := stage.contraction:
@@ -137,11 +157,29 @@ def _nest(stage: Stage, fixed: Group, shared: Group | None, width: int) -> Nest:
         down = shared
     else:
         down = tuple(axis for axis in rest if not product or axis not in product.batch)
+    can_be_a_line = across and down and (down != shared or len(down) == 1)
+    inside = _line_interior(stage, down[-1]) if can_be_a_line and (fixed or len(down) > 1) else None
+    if inside is None:
+        total = cycles((across, reduces_lanes))
+    else:
+        total, down = _cycles(stage, across, False, unrolled, width, skips_pad=True), down[-1:]
     middle = tuple(axis for axis in rest if axis not in down)
-    total = cycles((across, reduces_lanes))
     if product and across:  # A tile with few rows or columns is bound by its loads.
         total *= max(1, 0.5 + 2 / points(down) * (points(product.m) > points(down)), 1.2 * (points(across) <= width))
-    return Nest(stage, fixed, middle, down, across, unrolled, reduced, reduces_lanes, total)
+    return Nest(stage, fixed, middle, down, across, unrolled, reduced, reduces_lanes, total, inside)
+
+
+def slides(stage: Stage, tap: Expr) -> bool:
+    """Whether a reduced variable moves a window, so that neighbouring results read the same elements."""
+    indices = [index for access in stage.loads for index in access.args]
+    return any(tap in index.vars and not index.vars.isdisjoint(stage.axes) for index in indices)
+
+
+def _summing_order(stage: Stage) -> Group:
+    """A contraction has channels innermost. Unrolled taps would share loads, for which it has no registers."""
+    if not stage.contraction or not slides(stage, stage.reduced[-1]):
+        return stage.reduced
+    return tuple(sorted(stage.reduced, key=lambda each: not slides(stage, each)))
 
 
 def _with_parities_split(stage: Stage) -> Stage:
@@ -166,7 +204,9 @@ def _guarded(stage: Stage, axes: list[Expr]) -> Group:
     return small if points(small) <= _MAX_UNROLLED_POINTS and not stage.reduction else ()
 
 
-def _cycles(stage: Stage, along: Group, reduces_lanes: bool, unrolled: Group, width: int) -> float:
+def _cycles(
+    stage: Stage, along: Group, reduces_lanes: bool, unrolled: Group, width: int, skips_pad: bool = False
+) -> float:
     """A count of instructions, for a core that runs two vector operations and two loads in a cycle."""
     extent = points(along)
     vectors = math.ceil(extent / width)
@@ -186,6 +226,8 @@ def _cycles(stage: Stage, along: Group, reduces_lanes: bool, unrolled: Group, wi
                 cost = width * (2 if expr in targets else 1)
         elif expr.op in ("min", "max", "within") or (expr.op in ("floordiv", "mod") and is_inner and not is_vector):
             cost = 1.5 * (is_inner or not is_vector)
+        if skips_pad and is_inner and _is_edge_test(expr):
+            continue
         if not cost or (expr.op == "select" and expr.args[0].vars.intersection(unrolled)):
             continue
         # An op runs for each step of the innermost loop whose variables it uses.
@@ -199,3 +241,7 @@ def _cycles(stage: Stage, along: Group, reduces_lanes: bool, unrolled: Group, wi
             runs /= extent
         total += cost * runs
     return total
+
+
+def _is_edge_test(expr: Expr) -> bool:
+    return expr.op in TESTS or (expr.op in ("select", "andi") and _is_edge_test(expr.args[0]))
