@@ -94,6 +94,9 @@ class Cache:
         rows = self._rows("key = ? AND device = ? AND compiler = ?", key, device, compiler)
         return {row.implementation: row.measurement for row in rows}
 
+    def newest(self, device: str, compiler: str, count: int) -> list[Row]:
+        return self._rows("device = ? AND compiler = ? ORDER BY stored_at DESC LIMIT ?", device, compiler, count)
+
     def __iter__(self) -> Iterator[Row]:
         return iter(self._rows("TRUE"))
 
@@ -127,7 +130,7 @@ class Cache:
         statement = f"INSERT OR {on_conflict} INTO measurements VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
         return self._measurements.write(statement, *records)
 
-    def _rows(self, where: str, *parameters: str) -> list[Row]:
+    def _rows(self, where: str, *parameters: str | int) -> list[Row]:
         newest = {}
         records = self._measurements.read(f"SELECT * FROM measurements WHERE {where}", parameters)
         for key, implementation, device, compiler, latency_us, failure, features, _ in records:

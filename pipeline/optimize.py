@@ -35,13 +35,15 @@ def optimize(
     estimate: bool = False,
     cluster: str | None = None,
     from_plan: str | os.PathLike[str] | None = None,
+    without: str | Sequence[str] = (),
     max_embedded_bytes: int = MAX_EMBEDDED_BYTES,
     progress: Progress | None = None,
 ) -> Optimized:
     """Optimize a model for a device. The arguments are those of `korch optimize`."""
     plan = None if from_plan is None else read_plan(Path(from_plan))
     folder = None if cache is None else os.fspath(cache)
-    settings = Settings(budget, solver, folder, estimate, cluster, plan, progress or no_progress)
+    parts = (without,) if isinstance(without, str) else tuple(without)
+    settings = Settings(budget, solver, folder, estimate, cluster, plan, progress or no_progress, without=parts)
     device = device_for(plan, target, precision, threads) if plan else find_device(target, precision, threads)
     with open_tuner(device, settings) as tuner:
         settings.progress("Importing", 0, 0)

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 from iree.compiler import ir
 
 from korch.dialects.errors import KorchError
 from korch.dialects.graph import tensor_blocks
-from korch.dialects.ops import PRIMITIVE_ID
+from korch.dialects.ops import CANDIDATE, PRIMITIVE_ID, ops_named
 from korch.passes.base import Pass
 from korch.passes.candidates import Identify
 from korch.passes.fission import Fission
@@ -19,8 +19,10 @@ from korch.passes.rewrite import Rewrite
 from korch.passes.selection.blp import SOLVERS
 from korch.passes.selection.oracle import Oracle
 from korch.passes.selection.select import Decision, Select
+from korch.passes.tuning.cost_model import CostModel
 from korch.pipeline.cache import Cache
 from korch.pipeline.devices import Device
+from korch.pipeline.learning import cost_model_for_search, fit_cost_model
 from korch.pipeline.measure import DeviceOracle, Progress
 from korch.pipeline.passes import PASSES, run_passes
 from korch.pipeline.plan import Plan, PlanOracle, left_to_iree, make_plan
@@ -28,6 +30,7 @@ from korch.pipeline.weights import WeightStore
 from korch.pipeline.workers import LocalWorkers, Workers
 
 DEFAULT_BUDGET_S = 200.0
+OPTIONAL_PARTS = ("cost-model", "predictor", "droplet", "groups")
 _STAGES = {
     Fission.name: "Splitting operators",
     Rewrite.name: "Rewriting",
@@ -51,12 +54,18 @@ class Settings:
     from_plan: Plan | None = None
     progress: Progress = no_progress
     calls_may_overlap: bool = False  # As under an asynchronous ABI. The module then keeps no buffer between calls.
+    without: tuple[str, ...] = ()  # Of `OPTIONAL_PARTS`.
 
     def __post_init__(self) -> None:
         if self.solver not in SOLVERS:
             raise KorchError(f"unknown solver '{self.solver}': choose from {', '.join(SOLVERS)}")
         if self.budget_s is not None and not self.budget_s >= 0:
             raise KorchError("the budget is a number of seconds, and cannot be negative")
+        for name in self.without:
+            if name not in OPTIONAL_PARTS:
+                raise KorchError(f"tuning has no part called '{name}': choose from {', '.join(OPTIONAL_PARTS)}")
+        if self.without and self.from_plan is not None:
+            raise KorchError("a saved plan is built with no tuning: leave --without out")
 
     @property
     def measures(self) -> bool:
@@ -82,6 +91,20 @@ class Tuner:
         deadline = self.started + (DEFAULT_BUDGET_S if settings.budget_s is None else settings.budget_s)
         return DeviceOracle(self.device, self.workers, self.cache, deadline, settings.progress)
 
+    @cached_property
+    def _newest_cost_model(self) -> CostModel:
+        return fit_cost_model(self.cache, self.device)
+
+    def _teach(self, oracle: Oracle, module: ir.Operation) -> None:
+        """Give the oracle the learned models, once the module's candidates are known."""
+        if "cost-model" in self.settings.without:
+            return
+        if oracle.measures:
+            keys = {op.attributes["key"].value for block in tensor_blocks(module) for op in ops_named(block, CANDIDATE)}
+            oracle.cost_model = cost_model_for_search(self.cache, self.device, keys)
+        else:
+            oracle.cost_model = self._newest_cost_model
+
     def lower(self, module: ir.Operation, rewrites: str = "all") -> Plan:
         """Tune the module and lower it in place."""
         decisions: list[Decision] = []
@@ -101,11 +124,16 @@ class Tuner:
                 primitives = sum(
                     PRIMITIVE_ID in op.attributes for block in tensor_blocks(module) for op in block.operations
                 )
+            if isinstance(step, Identify) and self.settings.from_plan is None:
+                self._teach(oracle, module)
 
         oracle = self._oracle()
+        droplet, groups = (name not in self.settings.without for name in ("droplet", "groups"))
         configured = {
             Rewrite: Rewrite(rewrites),
-            Select: Select(self.settings.solver, oracle=oracle, observer=decisions.append),
+            Select: Select(
+                self.settings.solver, droplet=droplet, groups=groups, oracle=oracle, observer=decisions.append
+            ),
             Lower: Lower(self.weights.keep if self.weights else None),
         }
         self.device.target.attach(module)

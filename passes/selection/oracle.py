@@ -7,6 +7,7 @@ from typing import ClassVar
 from korch.dialects.kernel import Kernel
 from korch.passes.candidates.growth import Candidate
 from korch.passes.codegen.generator import Config, Generator, Implementation
+from korch.passes.tuning.cost_model import CostModel
 
 
 @dataclass(frozen=True)
@@ -28,15 +29,16 @@ class Outcome:
 
 
 class Oracle:
-    """Takes the generators at their word. A subclass asks a device."""
+    """Takes the generators at their word, unless it is given learned models. A subclass asks a device."""
 
     measures: ClassVar[bool] = False
+    cost_model: CostModel = CostModel()
 
     def admits(self, candidate: Candidate) -> bool:
         return True
 
     def estimate_us(self, kernel: Kernel, generator: Generator) -> float:
-        return generator.estimate_us(kernel)
+        return self.cost_model.estimate_us(kernel, generator)
 
     def seeds(self, kernel: Kernel, generator: Generator) -> list[Config]:
         return generator.seeds(kernel)

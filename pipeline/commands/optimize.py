@@ -35,6 +35,7 @@ def optimize(
     estimate: Annotated[bool, typer.Option("--estimate", help="Measure nothing: for a device that is away.")] = False,
     cluster: options.Cluster = None,
     from_plan: options.FromPlan = None,
+    without: options.Without = None,
 ) -> None:
     """Find the fastest kernels for a model, check them, and write the module."""
     from korch.pipeline.archive import archive_path
@@ -57,6 +58,7 @@ def optimize(
             estimate=estimate,
             cluster=cluster,
             from_plan=from_plan,
+            without=without or (),
             progress=progress,
         )
     assert module.plan is not None

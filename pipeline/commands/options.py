@@ -34,6 +34,10 @@ Solver = Annotated[str, typer.Option(metavar="auto|gurobi|ortools", help="What s
 CacheDirectory = Annotated[Path | None, typer.Option(metavar="DIR", help="Default: the user's cache directory.")]
 Cluster = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Compile and measure on this Ray cluster.")]
 FromPlan = Annotated[Path | None, typer.Option(metavar="PLAN.json", help="Build a saved plan, with no search.")]
+Without = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PART", help="Tune with no cost-model, predictor, droplet or groups. May be repeated."),
+]
 
 
 def read_shape_lists(texts: Sequence[str] | None) -> dict[str, list[tuple[int, ...]]]:
