@@ -82,7 +82,7 @@ def _kernel_entry(choice: Choice) -> dict[str, Any]:
         "form": kernel.form,
         "generator": choice.implementation.generator,
         "config": choice.implementation.config,
-        "latency_us": round(choice.latency_us, 3),
+        "latency_us": choice.latency_us,  # Unrounded, so that a rebuild makes the same close calls.
         "primitives": primitives,
         "outputs": outputs,
         "shapes": [list(tensor.shape) for tensor in kernel.outputs],

@@ -1,8 +1,6 @@
 """Times models with parallel branches on this CPU, with groups and without. Both are tuned from one cache."""
 
 import argparse
-import math
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -11,18 +9,8 @@ import onnx
 from demo_model import Builder
 from onnx import TensorProto, helper
 
-from korch.dialects.errors import KorchError
-from korch.passes.selection.oracle import Oracle
-from korch.passes.selection.select import Decision, Select
-from korch.pipeline.check.module import Judge
-from korch.pipeline.compiler import bytecode, iree_compile
-from korch.pipeline.devices import find_device
-from korch.pipeline.frontends import Model, load_model
-from korch.pipeline.measure import DeviceOracle
-from korch.pipeline.passes import PASSES, run_passes
-from korch.pipeline.runtime import Module, describe
+import korch
 from korch.pipeline.timing import take_turns
-from korch.pipeline.tuner import Settings, Tuner, no_progress, open_tuner
 
 
 def finish(build: Builder, inputs: dict[str, tuple[int, ...]], output: str) -> onnx.ModelProto:
@@ -75,32 +63,18 @@ MODELS: dict[str, Callable[[], onnx.ModelProto]] = {
 }
 
 
-def build(model: Model, tuner: Tuner, groups: bool) -> tuple[Module, Decision]:
-    module, decisions = model.module.operation.clone(ip=False).operation, list[Decision]()
-    measuring = DeviceOracle(tuner.device, tuner.workers, tuner.cache, math.inf, no_progress)
-    select = Select(groups=groups, oracle=Oracle() if tuner.settings.estimate else measuring, observer=decisions.append)
-    tuner.device.target.attach(module)
-    run_passes(module, [select if kind is Select else kind() for kind in PASSES])
-    built = Module(iree_compile(bytecode(module), tuner.device.flags))
-    if fault := Judge(model)([np.array(each) for each in built.run(model.samples)]).fault:
-        raise KorchError(fault)
-    return built, decisions[0]
-
-
-def compare(name: str, tuner: Tuner, seconds: float) -> None:
-    model = load_model(MODELS[name]())
-    describe(model.module.operation, model.inputs, model.outputs, tuner.device)
-    calls, notes = {}, {}
-    for label, groups in ("apart", False), ("grouped", True):
-        start = time.monotonic()
-        module, decision = build(model, tuner, groups)
-        calls[label] = partial(module.run, model.samples)
-        predicted_us = sum(choice.latency_us for choice in decision.plan)
-        notes[label] = f"{len(decision.plan)} | {time.monotonic() - start:.0f} | {predicted_us:.0f}"
-    timings = take_turns(calls, seconds)
-    for label, timing in timings.items():
-        gain = timings["apart"].median_us / timing.median_us
-        print(f"| {name} | {label} | {notes[label]} | {timing.median_us:.0f} | {gain:.2f}x |", flush=True)
+def compare(name: str, options: argparse.Namespace) -> None:
+    model, rng = MODELS[name](), np.random.default_rng(0)
+    shapes = [[dim.dim_value for dim in each.type.tensor_type.shape.dim] for each in model.graph.input]
+    inputs = [rng.standard_normal(shape, np.float32) for shape in shapes]
+    optimize = partial(korch.optimize, model, target="cpu", cache=options.cache, estimate=options.estimate)
+    modules = {"apart": optimize(without=["groups"]), "grouped": optimize()}
+    timings = take_turns({label: partial(each.run, inputs) for label, each in modules.items()}, options.seconds)
+    for label, module in modules.items():
+        plan, median_us = module.plan, timings[label].median_us
+        launches = len(plan["kernels"]) if plan["shipped"] == "korch" else "stock IREE's"
+        figures = f"{plan['trials']} | {plan['predicted_us']:.0f} | {median_us:.0f}"
+        print(f"| {name}, {label} | {launches} | {figures} | {timings['apart'].median_us / median_us:.2f}x |")
 
 
 def main() -> None:
@@ -110,10 +84,9 @@ def main() -> None:
     parser.add_argument("--estimate", action="store_true", help="choose kernels without measuring them")
     parser.add_argument("--seconds", type=float, default=2.0, help="how long to time each module")
     options = parser.parse_args()
-    print("| model | kernels | launches | build, s | predicted, us | measured, us | gain |\n" + "| --- " * 7 + "|")
-    with open_tuner(find_device("cpu"), Settings(cache=options.cache, estimate=options.estimate)) as tuner:
-        for name in options.names:
-            compare(name, tuner, options.seconds)
+    print("| model | launches | trials | predicted, us | measured, us | gain |\n" + "| --- " * 6 + "|")
+    for name in options.names:
+        compare(name, options)
 
 
 if __name__ == "__main__":

@@ -15,11 +15,9 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, 
 
 from korch.dialects.scalar_ops import SCALAR_OPS
 from korch.dialects.tensor import NUMPY_TYPES
-from korch.passes.codegen.cuda.generator import TritonGenerator
-from korch.passes.codegen.cuda.nest import nest_of
 from korch.passes.codegen.cuda.operations import TYPES, memory_type
 from korch.passes.codegen.cuda.ptx import define
-from korch.passes.codegen.cuda.tiling import Tiling
+from korch.passes.codegen.registry import own_generator
 from korch.pipeline.check.kernel import poison
 
 _numpy_type = interpreter._get_np_dtype
@@ -29,12 +27,13 @@ def interpret(kernel, config, target, inputs):
     """The outputs of a kernel, which start as poison."""
     outputs = [poison(tensor) for tensor in kernel.outputs]
     arrays = [*(np.asarray(array, order="C") for array in inputs), *outputs]
-    function = define(TritonGenerator(target).source(kernel, config), InterpretedFunction, _libdevice())
+    generator = own_generator(target, kernel)
+    function = define(generator.source(kernel, config), InterpretedFunction, _libdevice())
     pointers = [_pointer(array, tensor) for array, tensor in zip(arrays, (*kernel.inputs, *kernel.outputs))]
     with ExitStack() as stack, np.errstate(all="ignore"):
         for owner, name, replacement in _mends(arrays):
             stack.enter_context(mock.patch.object(owner, name, replacement))
-        function[(Tiling(nest_of(kernel), **config).programs,)](*pointers)
+        function[(generator.programs(kernel, config),)](*pointers)
     return outputs
 
 

@@ -1,12 +1,14 @@
 """Kernels of every form, at any size and in any float type, for the tests of the CUDA generator."""
 
 import math
+from dataclasses import replace
+from functools import partial
 
 from korch.dialects.expr import axes_of, maximum, minimum, var
 from korch.dialects.primitive import Primitive
-from korch.dialects.scalar import all_of, apply, const, convert, load, reduce, select, within
+from korch.dialects.scalar import all_of, apply, const, convert, load, reduce, replace_loads, select, within
 from korch.dialects.tensor import INDEX, Tensor
-from korch.passes.candidates.forming import place
+from korch.passes.candidates.forming import place, place_group
 
 
 class Builder:
@@ -283,6 +285,18 @@ FORMS = {
     "chain": [two_layers, attention, causal_attention],
 }
 EXAMPLES = [example for examples in FORMS.values() for example in examples]
+
+
+def group(*kernels):
+    """The kernels in one launch, with no tensor in common."""
+    primitives, outputs = [], []
+    for number, kernel in enumerate(kernels):
+        tensors = [*kernel.inputs, *(each.output for each in kernel.primitives)]
+        names = {tensor: replace(tensor, id=tensor.id + 100 * number) for tensor in tensors}
+        readers = {old: partial(load, new) for old, new in names.items()}
+        primitives += [Primitive(names[each.output], replace_loads(each.body, readers)) for each in kernel.primitives]
+        outputs += [names[tensor] for tensor in kernel.outputs]
+    return place_group(primitives, outputs).kernel
 
 
 def random_layouts(rng):

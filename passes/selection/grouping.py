@@ -4,6 +4,7 @@ The first binary program needs every input of an option to rank below all its ou
 meet. So a second one follows, over the plan's kernels and groups of those that share a wave.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -28,6 +29,10 @@ from korch.passes.selection.waves import Places, launch_order, waves
 _SIZES = (4, 2)  # Each wave is cut both ways, and the binary program chooses.
 _MAX_BUFFERS = 24
 _IDLE_SHARE = 0.1  # A member leaves at least this much of the device unused when it runs alone.
+# Of its members' time, the most that a group may take. Their latencies each count a barrier, which IREE leaves out
+# between independent launches, so a smaller gain does not show in a model.
+_MAX_RATIO = 0.85
+_HOPEFUL_RATIO = 0.95  # The same by estimate, for a group to be tried.
 _WORTH_MEASURING = 0.003  # Of the plan's time, that a group is expected to save in all its uses.
 # What groups may add to the trials so far, and the least that they get. A group's trial counts once for each member.
 _TRIAL_SHARE, _MIN_TRIALS = 0.1, 24
@@ -85,11 +90,11 @@ class Grouping:
         if self._oracle.measures:
             self._measure(proposals, max(_MIN_TRIALS, _TRIAL_SHARE * trials_so_far), droplet)
         else:
-            self._estimate(proposals)
+            self.ledger.measure([self._trial(each) for each in proposals], optional=False)
         groups = {
             each.places: Choice(each.candidate, *self.ledger.best[each.kernel], each.members)
             for each in proposals
-            if each.kernel in self.ledger.best and self.ledger.best[each.kernel][1] < each.apart_us
+            if self._ratio(each) < _MAX_RATIO
         }
         if not groups:
             return list(self._plan)
@@ -122,18 +127,19 @@ class Grouping:
                 # Only the ratio of the estimates is trusted.
                 apart_us = sum(alone.estimate_us(kernels[place]) for place in places)
                 ratio = self._generator.estimate_us(candidate.placement.kernel) / apart_us
-                if ratio < 1 - _IDLE_SHARE / 2 and self._oracle.admits(candidate):
+                if ratio < _HOPEFUL_RATIO and self._oracle.admits(candidate):
                     yield _Proposal(places, members, candidate, ratio * sum(each.latency_us for each in members))
 
     def _trial(self, proposal: _Proposal) -> Trial:
         first = self.ledger.oracle.seeds(proposal.kernel, self._generator)[0]
         return Trial(proposal.kernel, Implementation.of(self._generator.name, first), proposal.expected_us)
 
-    def _estimate(self, proposals: Sequence[_Proposal]) -> None:
-        self.ledger.measure([self._trial(each) for each in proposals], optional=False)
+    def _ratio(self, proposal: _Proposal) -> float:
+        best = self.ledger.best.get(proposal.kernel)
+        return best[1] / proposal.apart_us if best else math.inf
 
     def _measure(self, proposals: Sequence[_Proposal], trials: float, droplet: bool) -> None:
-        """Those that promise most go first, with up to half of the trials. The rest tune those that come close."""
+        """Those that promise most go first, with up to half of the trials. The rest tune those that gain."""
         by_kernel, uses = {each.kernel: each for each in proposals}, Counter(each.kernel for each in proposals)
         savings_us = {kernel: uses[kernel] * (each.apart_us - each.expected_us) for kernel, each in by_kernel.items()}
         least_us = _WORTH_MEASURING * sum(choice.latency_us for choice in self._plan)
@@ -145,12 +151,8 @@ class Grouping:
                     rationed.starts[kernel] = self._generator.seeds_from(kernel, configs)
         self.ledger.measure([self._trial(by_kernel[kernel]) for kernel in rationed.starts], optional=True)
         rationed.trials_left += trials / 2
-        close = [
-            kernel
-            for kernel, (_, latency_us) in self.ledger.best.items()
-            if latency_us < (1 + _IDLE_SHARE) * by_kernel[kernel].apart_us
-        ]
-        tune(self.ledger, {kernel: uses[kernel] for kernel in close}, descends=droplet)
+        faster = {kernel: uses[kernel] for kernel in rationed.starts if self._ratio(by_kernel[kernel]) < 1}
+        tune(self.ledger, faster, descends=droplet)
 
 
 def _joined(members: Sequence[Candidate]) -> Candidate:

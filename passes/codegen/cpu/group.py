@@ -14,6 +14,7 @@ from korch.passes.codegen.cpu.schedule import SCRATCH_BYTES
 from korch.passes.codegen.generator import Config
 from korch.passes.codegen.group import GroupGenerator, members_of
 
+_LAUNCH_KEPT = 0.75  # Of each further member's launch: IREE overlaps most of it anyway, so a group cannot save that.
 _STEPS = 1024  # Along the line. A member has a stretch of them in proportion to its work.
 
 
@@ -37,7 +38,8 @@ class VectorGroupGenerator(GroupGenerator):
         partitions = self._partitions(kernel, self.seeds(kernel)[0])
         works_us = list(map(self._work_us, members_of(kernel)))
         longest_block_us = max(work_us / math.prod(each.grid) for work_us, each in zip(works_us, partitions))
-        return LAUNCH_US + max(sum(works_us) / self.target.processors, longest_block_us)
+        launch_us = LAUNCH_US * (1 + _LAUNCH_KEPT * (len(partitions) - 1))
+        return launch_us + max(sum(works_us) / self.target.processors, longest_block_us)
 
     def variants(self, members: Sequence[Kernel], configs: Sequence[Config]) -> Iterable[Sequence[Config]]:
         yield configs

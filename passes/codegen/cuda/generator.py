@@ -77,10 +77,6 @@ class TritonGenerator(TritonLauncher):
         fits = demand.shared_bytes <= self.gpu.shared_bytes and demand.held <= most_held
         return demand if fits and tiling.programs <= _MAX_PROGRAMS else None
 
-    def latency_us(self, tiling: Tiling) -> float:
-        demand = demand_of(tiling, self.gpu, self.target.precision)
-        return latency_us(tiling, demand, workload(tiling.nest.kernel), self.gpu, self.target)
-
     def source(self, kernel: Kernel, config: Config) -> str:
         return triton_source(Tiling(nest_of(kernel), **config), self.target.precision)
 

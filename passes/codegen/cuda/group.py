@@ -34,8 +34,7 @@ class TritonGroupGenerator(GroupGenerator, TritonLauncher):
         return self._latency_us(kernel, self.seeds(kernel)[0])
 
     def _latency_us(self, kernel: Kernel, config: Config) -> float:
-        members = [(tiling, self.alone.latency_us(tiling)) for tiling in self.tilings(kernel, config)]
-        return group_latency_us(members, workload(kernel), self.gpu, self.target)
+        return group_latency_us(self.tilings(kernel, config), workload(kernel), self.gpu, self.target)
 
     def variants(self, members: Sequence[Kernel], configs: Sequence[Config]) -> Iterable[Sequence[Config]]:
         """Each member's warps and stages for all, and the tiles that each would have on its share of the device."""

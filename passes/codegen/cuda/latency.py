@@ -4,7 +4,7 @@ The constants are set so that a BERT-base layer in seven kernels takes about the
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from korch.dialects.kernel import Stage
 from korch.dialects.tensor import NUMPY_TYPES
@@ -12,7 +12,7 @@ from korch.passes.codegen.cuda.hardware import WARP_THREADS, Gpu
 from korch.passes.codegen.cuda.nest import column_count, reduced_count
 from korch.passes.codegen.cuda.tally import StageWork, Work, tally
 from korch.passes.codegen.cuda.tiling import Tiling, blocks, steps_alike
-from korch.passes.codegen.workload import Workload
+from korch.passes.codegen.workload import Workload, workload
 from korch.passes.target import Target
 
 _LAUNCH_US = 1.3  # Between two kernels of a graph.
@@ -71,10 +71,16 @@ def busy_share(tiling: Tiling, alone_us: float, target: Target) -> float:
     return min(1, tiling.programs / target.processors) * (1 - _LAUNCH_US / alone_us)
 
 
-def group_latency_us(members: Sequence[tuple[Tiling, float]], work: Workload, gpu: Gpu, target: Target) -> float:
-    """Of one launch, for tilings that are each given with their latency alone."""
-    longest = max(alone_us for _, alone_us in members) - _LAUNCH_US
-    packed = sum(alone_us * busy_share(tiling, alone_us, target) for tiling, alone_us in members)
+def group_latency_us(tilings: Sequence[Tiling], work: Workload, gpu: Gpu, target: Target) -> float:
+    """In one launch, every program takes the shared memory and the registers of the member that needs most."""
+    demands = [demand_of(tiling, gpu, target.precision) for tiling in tilings]
+    shared_bytes, held = max(each.shared_bytes for each in demands), max(each.held for each in demands)
+    longest = packed = 0.0
+    for tiling, demand in zip(tilings, demands):
+        crowded = replace(demand, shared_bytes=shared_bytes, held=held)
+        alone_us = latency_us(tiling, crowded, workload(tiling.nest.kernel), gpu, target)
+        longest = max(longest, alone_us - _LAUNCH_US)
+        packed += alone_us * busy_share(tiling, alone_us, target)
     return _LAUNCH_US + _overlapped_us([longest, packed, _fetching_us(work, gpu)])
 
 
