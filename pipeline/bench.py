@@ -94,16 +94,20 @@ def bench(
         if rival.call is None:
             results.append(Result(name, fault=rival.fault))
             continue
-        outputs = _as_outputs(rival.call())
+        outputs = _as_outputs(rival.call(), len(model.outputs))
         found = judge(outputs) if outputs and judge.expected is not None else None
         error_size = found.error if found and math.isfinite(found.error) else None
         results.append(Result(name, timings[name].median_us, error_size, found.fault if found else None, rival.flags))
     return Report(device.name, ours.threads, judge.reference_name, results)
 
 
-def _as_outputs(result: object) -> list[np.ndarray] | None:
+def _as_outputs(result: object, count: int) -> list[np.ndarray] | None:
     """A peer may return a structure of its own, and then has no error to show."""
-    if isinstance(result, list | tuple) and all(isinstance(each, np.ndarray) for each in result):
+    if (
+        isinstance(result, list | tuple)
+        and len(result) == count
+        and all(isinstance(each, np.ndarray) for each in result)
+    ):
         return list(result)
     return None
 

@@ -7,6 +7,7 @@ import pytest
 from frontend_support import run_stock
 from onnx_cases import CASES, make_model, single
 
+from korch.dialects.errors import KorchError
 from korch.pipeline.frontends import load_model
 from korch.pipeline.frontends.onnx.read import upgrade
 from korch.pipeline.frontends.onnx.reference import OnnxRunner
@@ -64,6 +65,32 @@ def test_transposed_convolution(attributes):
     channels = 6 if "group" in attributes else 3
     node = f"y = ConvTranspose<{attributes}>(x, w, b)"
     assert_like_onnxruntime(node, x=(2, 4, 4, 5), w=(4, 3, 3, 2), b=(channels,))
+
+
+def with_a_nan(*shape):
+    array = single(np.random.default_rng(0).normal(size=shape))
+    array.flat[array.size // 3] = np.nan
+    return array
+
+
+@pytest.mark.parametrize(("strides", "dilations"), [([1, 1], [2, 3]), ([2, 2], [2, 3]), ([3, 4], [2, 6])])
+def test_a_nan_stays_out_from_between_dilated_taps(strides, dilations):
+    node = f"y = ConvTranspose<strides={strides}, dilations={dilations}>(x, w)"
+    assert_like_onnxruntime(node, x=with_a_nan(1, 2, 4, 5), w=(2, 3, 4, 3))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "count"),
+    [("pads=[0, 0, 0, 0]", 30), ("strides=[2, 3], dilations=[2, 1], pads=[1, 0, 2, 1]", 9), ("pads=[5, 0, 5, 0]", 90)],
+)
+def test_a_nan_in_a_column_reaches_one_pixel(attributes, count):
+    node = f"y = Col2Im<{attributes}>(x, image, block)"
+    assert_like_onnxruntime(node, x=with_a_nan(2, 12, count), image=[7, 7], block=[3, 2])
+
+
+def test_a_remainder_of_float64_is_refused_by_name():
+    with pytest.raises(KorchError, match=r"Mod.*no remainder of float64"):
+        load_model(make_model("y = Mod<fmod=1>(x, x)", {"x": np.ones(3)}, ("y",), {}, 20))
 
 
 @pytest.mark.parametrize("padding", ["pads=[1, 0, 2, 1]", "pads=[1, 1, 1, 1], ceil_mode=1", 'auto_pad="SAME_LOWER"'])

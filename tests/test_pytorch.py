@@ -50,6 +50,13 @@ def test_hugging_face_models_work_as_they_are(name, options):
         torch.testing.assert_close(found.past_key_values.layers[0].keys, cache.layers[0].keys)
 
 
+def test_the_peer_gives_arrays_that_a_benchmark_can_judge():
+    model = load_model(Net(), inputs={"x": np.ones((2, 4), np.float32)})
+    found = model.peers["pytorch"](torch.get_num_threads())()
+    for array, expected in zip(found, model.reference(model.samples), strict=True):
+        np.testing.assert_array_equal(array, expected, strict=True)
+
+
 class Assorted(nn.Module):
     def forward(self, x, bias):
         attend = functional.scaled_dot_product_attention

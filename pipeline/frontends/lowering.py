@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from iree.compiler import ir
 
+from korch.dialects.constants import make_constant
 from korch.dialects.errors import KorchError
 from korch.pipeline.compiler import CompileError, bytecode, iree_compile
 
@@ -14,6 +16,7 @@ FLAGS = (
     "--iree-input-demote-f64-to-f32=false",
     "--mlir-disable-threading",
 )
+_MAX_INLINE_ELEMENTS = 1024
 
 
 def new_context() -> ir.Context:
@@ -46,3 +49,22 @@ def update_signature(function: ir.OpView, results: Sequence[ir.Type]) -> None:
     """Make the type of `function` agree with the arguments of its body."""
     inputs = [argument.type for argument in function.regions[0].blocks[0].arguments]
     function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, results, function.context))
+
+
+def is_weight(array: np.ndarray) -> bool:
+    """Small constants, indices and masks are none: they stay visible, so that passes can find their closed forms."""
+    return array.size > _MAX_INLINE_ELEMENTS and array.dtype not in (np.int64, np.bool_)
+
+
+def attach_constants(module: ir.Module, arrays: Sequence[np.ndarray]) -> None:
+    """Turn the last arguments of the function into constants. The weights share the arrays' memory."""
+    function = entry_function(module)
+    block = function.regions[0].blocks[0]
+    first = len(block.arguments) - len(arrays)
+    with module.context, ir.Location.unknown(), ir.InsertionPoint.at_block_begin(block):
+        for array in arrays:
+            argument = block.arguments[first]
+            constant = make_constant(array, str(argument.type.element_type), foldable=not is_weight(array))
+            argument.replace_all_uses_with(constant)
+            block.erase_argument(first)
+        update_signature(function, function.attributes["function_type"].value.results)

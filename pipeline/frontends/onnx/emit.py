@@ -9,17 +9,13 @@ from iree.compiler import ir
 from iree.compiler.extras import onnx_importer
 from onnx import helper, numpy_helper
 
-from korch.dialects.constants import resource_attribute
 from korch.dialects.errors import KorchError
 from korch.pipeline.compiler import CompileError
 from korch.pipeline.frontends.elements import ELEMENT_TYPES
-from korch.pipeline.frontends.lowering import entry_function, lower_to_linalg, update_signature
+from korch.pipeline.frontends.lowering import attach_constants, is_weight, lower_to_linalg
 from korch.pipeline.frontends.onnx.graph import Step, Value
 from korch.pipeline.frontends.onnx.rules.unsigned import as_signed
 from korch.pipeline.frontends.onnx.specialize import describe, label
-
-# Larger constants bypass the importer as extra arguments, so it never copies them.
-MAX_INLINE_ELEMENTS = 1024
 
 
 def live_steps(steps: Sequence[Step], outputs: Sequence[Value]) -> list[Step]:
@@ -71,7 +67,8 @@ def _first_failing(steps: Sequence[Step], opset: int) -> Step | None:
 def _import(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value], opset: int) -> ir.Module:
     read = dict.fromkeys([*(value for step in steps for value in step.node.inputs if value), *outputs])
     constants = {value: value.array for value in read if value.array is not None}
-    weights = {value: array for value, array in constants.items() if _is_weight(value)}
+    # Weights bypass the importer as extra arguments, so it never copies them.
+    weights = {value: array for value, array in constants.items() if is_weight(array)}
     for step in steps:
         step.proto.name = label(step.origin)
     graph = helper.make_graph(
@@ -90,13 +87,8 @@ def _import(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Va
     except onnx_importer.OnnxImportError as error:
         raise CompileError(str(error).splitlines()[0]) from error
     module = lower_to_linalg(module)
-    _attach_weights(module, weights)
+    attach_constants(module, list(weights.values()))
     return module
-
-
-def _is_weight(value: Value) -> bool:
-    # Indices and masks stay visible, so that later passes can find their closed forms.
-    return value.size > MAX_INLINE_ELEMENTS and value.dtype not in (np.int64, np.bool_)
 
 
 class _SignedAndDense(onnx_importer.ContextCache):
@@ -110,18 +102,3 @@ class _SignedAndDense(onnx_importer.ContextCache):
         array = numpy_helper.to_array(tp)
         bits = array if array.dtype == np.bool_ else array.view(f"u{array.itemsize}")
         return ir.DenseElementsAttr.get(bits, type=self.tensor_element_type(tp.data_type), shape=array.shape)
-
-
-def _attach_weights(module: ir.Module, weights: dict[Value, np.ndarray]) -> None:
-    """Turn the last arguments of the function into constants that share the arrays' memory."""
-    function = entry_function(module)
-    block = function.regions[0].blocks[0]
-    first = len(block.arguments) - len(weights)
-    with module.context, ir.InsertionPoint.at_block_begin(block), function.location:
-        for argument, (value, array) in zip(list(block.arguments)[first:], weights.items()):
-            content = resource_attribute(array, argument.type, value.name)
-            constant = ir.Operation.create("arith.constant", [argument.type], attributes={"value": content})
-            argument.replace_all_uses_with(constant.result)
-        for index in reversed(range(first, len(block.arguments))):
-            block.erase_argument(index)
-        update_signature(function, function.attributes["function_type"].value.results)

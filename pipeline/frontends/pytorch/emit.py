@@ -6,15 +6,13 @@ from iree.compiler.extras.fx_importer import FxImporter
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 
-from korch.dialects.constants import make_constant
 from korch.dialects.errors import KorchError
 from korch.pipeline.compiler import CompileError
-from korch.pipeline.frontends.lowering import entry_function, lower_to_linalg, update_signature
+from korch.pipeline.frontends.lowering import attach_constants, lower_to_linalg
 from korch.pipeline.frontends.pytorch.call import first_line
 from korch.pipeline.frontends.pytorch.tensors import numpy_type, to_numpy
 
 _MAX_FOLDED_ELEMENTS = 1 << 20
-_MAX_INLINE_ELEMENTS = 1024
 
 Constants = dict[Node, torch.Tensor]
 
@@ -34,7 +32,7 @@ def to_linalg(program: torch.export.ExportedProgram) -> ir.Module:
         module = lower_to_linalg(importer.module)
     except (CompileError, NotImplementedError, TypeError, ValueError, KeyError, AssertionError) as error:
         raise KorchError(f"IREE cannot import the model: {first_line(error)}") from error
-    _attach(module, constants)
+    attach_constants(module, list(map(to_numpy, constants)))
     return module
 
 
@@ -91,18 +89,3 @@ def _with_constants_as_arguments(
         if node in live and node not in copies:
             copies[node] = flat.node_copy(node, copies.__getitem__)
     return flat, [known[node] for node in constants]
-
-
-def _attach(module: ir.Module, constants: list[torch.Tensor]) -> None:
-    """Turn the last arguments of the function into constants. The large ones share the tensors' memory."""
-    function = entry_function(module)
-    block = function.regions[0].blocks[0]
-    with module.context, ir.Location.unknown(), ir.InsertionPoint.at_block_begin(block):
-        for tensor in reversed(constants):
-            argument = block.arguments[len(block.arguments) - 1]
-            # Indices and masks stay visible, so that later passes can find their closed forms.
-            is_inline = tensor.numel() <= _MAX_INLINE_ELEMENTS or tensor.dtype in (torch.int64, torch.bool)
-            constant = make_constant(to_numpy(tensor), str(argument.type.element_type), foldable=is_inline)
-            argument.replace_all_uses_with(constant)
-            block.erase_argument(argument.arg_number)
-        update_signature(function, function.attributes["function_type"].value.results)

@@ -113,4 +113,10 @@ def _answer(call: Call, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
 def _peer(call: Call, threads: int) -> Callable[[], object]:
     torch.set_num_threads(threads)
     args, kwargs = call.arguments.rebuild(call.examples)
-    return functools.partial(torch.no_grad()(call.module), *args, **kwargs)
+
+    @torch.no_grad()
+    def run() -> list[np.ndarray]:
+        leaves = pytree.tree_leaves(call.module(*args, **kwargs))
+        return [to_numpy(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+    return run

@@ -134,6 +134,8 @@ def _integer_power(build: Builder, x: Value, exponent: Value) -> Value:
 @rule("Mod")
 def mod(build: Builder, node: Node) -> Value | None:
     x, y = node.inputs
+    if x.dtype == np.float64 and (x.array is None or y.array is None):
+        raise NotImplementedError("IREE has no remainder of float64")
     if is_float(x.dtype):  # IREE's form for fmod=1 goes through a rounded quotient. This one is exact.
         size = build.emit(Node("Mod", [build.Abs(x), build.Abs(y)], {"fmod": 0}))[0]
         remainder = build.Where(build.Less(x, 0), build.Neg(size), size)

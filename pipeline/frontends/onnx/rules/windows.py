@@ -157,15 +157,16 @@ def conv_transpose(build: Builder, node: Node) -> Value:
     """One plain convolution for each phase of the stride, interleaved. No inserted zero is ever multiplied."""
     x, weights, bias = node.inputs[0], node.inputs[1], node.input(2)
     rank, groups = x.rank - 2, node.get("group", 1)
-    strides = node.get("strides", [1] * rank)
-    for axis, dilation in enumerate(node.get("dilations", [1] * rank), 2):
+    strides, dilations = node.get("strides", [1] * rank), node.get("dilations", [1] * rank)
+    for axis, dilation in enumerate(dilations, 2):
         weights = _dilate(build, weights, axis, dilation)
     spans = weights.shape[2:]
     phases = _phase_weights(build, weights, strides, groups)
-    if any(span % stride for span, stride in zip(spans, strides)):
-        y = _uneven_phases(build, x, phases, spans, strides, groups)
+    if max(dilations) > 1 or any(span % stride for span, stride in zip(spans, strides)):
+        taps = [range(0, span, dilation) for span, dilation in zip(spans, dilations)]
+        y = _uneven_phases(build, x, phases, taps, strides, groups)
     else:
-        y = build.Conv(x, phases, group=groups, pads=[taps - 1 for taps in phases.shape[2:]] * 2)
+        y = build.Conv(x, phases, group=groups, pads=[count - 1 for count in phases.shape[2:]] * 2)
     batch, channels, lengths = x.shape[0], weights.shape[1] * groups, y.shape[2:]
     y = build.reshape(y, [batch, channels, *strides, *lengths])
     y = build.Transpose(y, perm=[0, 1, *(axis for index in range(2, rank + 2) for axis in (index + rank, index))])
@@ -184,22 +185,26 @@ def conv_transpose(build: Builder, node: Node) -> Value:
 
 
 def _uneven_phases(
-    build: Builder, x: Value, phases: Value, spans: tuple[int, ...], strides: list[int], groups: int
+    build: Builder, x: Value, phases: Value, taps: list[range], strides: list[int], groups: int
 ) -> Value:
-    """Each phase with only its own taps. A tap that is only padding would spread NaN, as 0 * NaN is NaN."""
+    """Each phase with only its own taps. A zero between or after them would spread NaN, as 0 * NaN is NaN."""
     _, inputs, *most = phases.shape
     phases = build.reshape(phases, [-1, math.prod(strides), inputs, *most])
-    shape = [x.shape[0], phases.shape[0], *(size + taps - 1 for size, taps in zip(x.shape[2:], most))]
+    shape = [x.shape[0], phases.shape[0], *(size + count - 1 for size, count in zip(x.shape[2:], most))]
+    axes, steps = list(range(2, x.rank)), [each.step // math.gcd(each.step, s) for each, s in zip(taps, strides)]
     results = []
     for number, phase in enumerate(np.ndindex(*strides)):
-        own = [len(range(first, span, stride)) for first, span, stride in zip(phase, spans, strides)]
-        if 0 in own:
+        # For each axis, how far back in the input the phase's taps read.
+        lags = [[tap // s for tap in each if tap % s == first] for each, s, first in zip(taps, strides, phase)]
+        if not all(lags):
             results.append(build.constant(np.zeros(shape, x.dtype)))
             continue
+        starts = [count - 1 - each[-1] for count, each in zip(most, lags)]
+        ends = [count - each[0] for count, each in zip(most, lags)]
         weights = build.reshape(build.slice(phases, 1, number, number + 1), [-1, inputs, *most])
-        for axis, (taps, longest) in enumerate(zip(own, most), 2):
-            weights = build.slice(weights, axis, longest - taps, longest)
-        results.append(build.Conv(x, weights, group=groups, pads=[taps - 1 for taps in (*own, *most)]))
+        weights = build.Slice(weights, starts, ends, axes, steps)
+        pads = [each[-1] for each in lags] + [end - 1 for end in ends]
+        results.append(build.Conv(x, weights, group=groups, pads=pads, dilations=steps))
     return build.reshape(build.stack(results, 2), [shape[0], -1, *shape[2:]])
 
 
@@ -226,13 +231,16 @@ def _phase_weights(build: Builder, weights: Value, strides: list[int], groups: i
 
 @rule("Col2Im")
 def columns_to_image(build: Builder, node: Node) -> Value:
+    """Axis by axis, the sum of each tap's columns, spread out and moved to that tap's place."""
     x, image, block = node.inputs[0], node.constant(1).tolist(), node.constant(2).tolist()
-    windows, taps = _windows(node, block, image), math.prod(block)
-    columns = build.reshape(x, [-1, taps, *(w.count for w in windows)])
-    one_tap_each = np.eye(taps, dtype=x.dtype).reshape(taps, 1, *block)
-    y = build.ConvTranspose(columns, one_tap_each, **_geometry(windows))
-    ends = [w.size + w.before - size for w, size in zip(windows, y.shape[2:])]
-    y = build.Pad(y, [0, 0, *(-w.before for w in windows), 0, 0, *ends])
+    windows = _windows(node, block, image)
+    y = build.reshape(x, [-1, *block, *(w.count for w in windows)])
+    for window in windows:
+        axis, placed = len(windows), []  # As the axes of taps go, each axis of the image comes to stand here.
+        for start, columns in zip(window.positions()[0].tolist(), build.unstack(y, 1)):
+            spread = _dilate(build, columns, axis, window.stride)
+            placed.append(build.Pad(spread, [start, window.size - start - spread.shape[axis]], None, [axis]))
+        y = functools.reduce(build.Add, placed)
     return build.reshape(y, [x.shape[0], -1, *image])
 
 
