@@ -7,12 +7,18 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import worker_jobs as jobs
+from onnx.numpy_helper import to_array
+from small_models import dense_layer
 
+import korch
 from korch.dialects.errors import KorchError
 from korch.pipeline.cluster import ClusterWorkers
+from korch.pipeline.workers import LocalWorkers
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="Ray is not installed")
 
@@ -57,6 +63,16 @@ def add_node(cluster, home, name, **head_settings):
     return cluster.add_node(node_ip_address="127.0.0.1", num_cpus=1, num_gpus=0, resources={"TPU": 0}, **head_settings)
 
 
+def optimize_on(address, home):
+    model = dense_layer()
+    with mock.patch.object(LocalWorkers, "map", side_effect=AssertionError("a job ran outside the cluster")):
+        module = korch.optimize(model, target="cpu", budget=0, cache=home / "cache", cluster=address)
+    assert not module.plan["estimated"] and module.plan["korch_note"] is None
+    assert module.plan["trials"] > 0 and module.plan["measured_us"] > 0
+    x = np.random.default_rng(0).standard_normal((4, 8), np.float32)
+    np.testing.assert_allclose(module(x), np.tanh(x @ to_array(model.graph.initializer[0])), atol=1e-5)
+
+
 def use_two_nodes(home):
     from ray.cluster_utils import Cluster
 
@@ -64,6 +80,7 @@ def use_two_nodes(home):
     try:
         add_node(cluster, home, "first", include_dashboard=False, no_monitor=True)
         second = add_node(cluster, home, "second")
+        optimize_on(cluster.address, home)
         with ClusterWorkers(cluster.address) as workers:
             naps = [nap for _, nap in workers.map(jobs.nap_where, [0.05] * 8, timeout_s=60, alone=True)]
             for name in ("first", "second"):

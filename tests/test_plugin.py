@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from korch.dialects.errors import KorchError
+from korch.pipeline.cache import Cache
 from korch.pipeline.plugin import build
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the plugin works only on Linux")
@@ -52,6 +53,10 @@ def flags(folder):
 
 def assert_is_right_and_ours(vmfb):
     assert b"korch_reduce" in vmfb.read_bytes()
+    assert_is_right(vmfb)
+
+
+def assert_is_right(vmfb):
     shares, sums = rt.load_vm_flatbuffer(vmfb.read_bytes(), driver="local-task").main(X)
     expected = np.exp(X) / np.exp(X).sum(1, keepdims=True)
     np.testing.assert_allclose(shares.to_host(), expected, rtol=1e-5)
@@ -63,6 +68,18 @@ def test_iree_compile_runs_korch_and_checks_the_module(folder, flags):
     assert_is_right_and_ours(folder / "plugin.vmfb")
     assert "model.mlir:7:11: remark: 'iree_linalg_ext.scan' is left to IREE" in done.stderr
     assert json.loads((folder / "the plan.json").read_text())["error"] < 1e-5
+
+
+def test_iree_compile_measures_kernels_on_this_cpu(folder, flags):
+    plan = folder / "measured.json"
+    measuring = f"--iree-preprocessing-pass-pipeline=builtin.module(korch{{budget=0,cache={folder},plan={plan}}})"
+    tool("iree-compile", folder / "model.mlir", flags[0], measuring, *HOST, "-o", folder / "measured.vmfb")
+    assert_is_right(folder / "measured.vmfb")  # On so small a model, stock IREE's module may be the faster.
+    plan = json.loads(plan.read_text())
+    assert not plan["estimated"] and plan["korch_note"] is None
+    assert plan["measured_us"] > 0 and plan["stock_us"] > 0
+    with Cache(folder) as cache:
+        assert len(list(cache)) == plan["trials"] > 0
 
 
 def test_the_route_with_no_shim(folder):
