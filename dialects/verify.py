@@ -68,7 +68,9 @@ def _candidate(op: ir.Operation, ids: Container[int]) -> None:
 def _kernel(op: ir.Operation, ids: Container[int]) -> None:
     _require(not op.operands and op.results, "needs one or more results and no operand")
     _check_form(op, KERNEL_FORMS)
-    _attribute(op, "generator", ir.StringAttr, "a string")
+    generator = _attribute(op, "generator", ir.StringAttr, "a string").value
+    is_group = op.attributes["form"].value == "group"
+    _require(is_group == (generator == "group"), "needs 'group' as both its form and its generator, or as neither")
     config = _attribute(op, "config", ir.DictAttr, "a dictionary of integers")
     _require(all(isinstance(each.attr, ir.IntegerAttr) for each in config), "needs 'config', a dictionary of integers")
     _require(_attribute(op, "latency_us", ir.FloatAttr, "a float").value >= 0, "has a negative 'latency_us'")

@@ -111,7 +111,7 @@ def make_plan(decisions: Sequence[Decision], target: Target, primitives: int, le
         "trials": sum(len(outcomes) for ledger in ledgers for outcomes in ledger.outcomes.values()),
         "solver": "+".join(sorted({decision.selection.solver for decision in decisions})),
         "predicted_us": sum(decision.selection.latency_us - decision.saved_us for decision in decisions),
-        "bound_us": sum(decision.selection.bound_us - decision.saved_us for decision in decisions),
+        "bound_us": sum(max(decision.selection.bound_us - decision.saved_us, 0) for decision in decisions),
         "kernels": [_kernel_entry(choice) | why for choice, why in zip(choices, rationales(decisions, op_name))],
         "fates": fates(decisions),
         "dropped": dict(sorted(dropped.items(), key=lambda item: (-item[1], item[0]))),

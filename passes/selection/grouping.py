@@ -96,17 +96,18 @@ class Grouping:
             for each in proposals
             if self._ratio(each) < _MAX_RATIO
         }
-        if not groups:
-            return list(self._plan)
-        columns: dict[Places, Choice] = {(place,): choice for place, choice in enumerate(self._plan)} | groups
-        return [columns[launch] for launch in launch_order(self._placements, self._cheapest(columns, solver))]
+        chosen = self._cheapest(groups, solver) if groups else {}
+        grouped = {place for places in chosen for place in places}
+        launches = chosen | {(place,): choice for place, choice in enumerate(self._plan) if place not in grouped}
+        return [launches[places] for places in launch_order(self._placements, list(launches))]
 
-    def _cheapest(self, columns: dict[Places, Choice], solver: str) -> list[Places]:
+    def _cheapest(self, groups: dict[Places, Choice], solver: str) -> dict[Places, Choice]:
         """Each kernel must run just once. That gives every input a producer, so the options need name none."""
-        launches, kernels = list(columns), range(len(self._plan))
-        options = [Option((), launch, choice.latency_us, launch) for launch, choice in columns.items()]
-        selection = select(options, kernels, solver=solver, start=kernels, time_limit_s=_SOLVER_SECONDS)
-        return [launches[index] for index in selection.chosen]
+        kernels = sorted({place for places in groups for place in places})
+        columns = [*(((place,), self._plan[place]) for place in kernels), *groups.items()]
+        options = [Option((), places, choice.latency_us, places) for places, choice in columns]
+        selection = select(options, kernels, solver=solver, start=range(len(kernels)), time_limit_s=_SOLVER_SECONDS)
+        return dict(columns[index] for index in selection.chosen)
 
     def _proposals(self, wave: Sequence[int]) -> Iterator[_Proposal]:
         """They follow from estimates alone, so that a plan's groups are found again with no device."""
