@@ -20,8 +20,8 @@ from korch.pipeline.check.meaning import Interpreter
 from korch.pipeline.compiler import bytecode, iree_compile
 from korch.pipeline.devices import find_device
 from korch.pipeline.frontends import load_model
-from korch.pipeline.frontends.lowering import entry_function
 from korch.pipeline.passes import run_passes
+from korch.pipeline.signature import entry_function
 
 # LLVM splits or joins vectors as this machine needs, so the schedules of other CPUs run here too.
 CPUS = [
@@ -80,7 +80,7 @@ def compiled_outputs(model, target, seed, chosen):
     Lower()(model.module.operation)
     device = hal.get_device("local-task", 2)
     vmfb = iree_compile(bytecode(model.module.operation), find_device("cpu").flags)
-    name = entry_function(model.module).attributes["sym_name"].value
+    name = entry_function(model.module.operation).attributes["sym_name"].value
     results = hal.Program(hal.open_module(vmfb), device).function(name)([hal.upload(device, x) for x in model.samples])
     return [
         hal.download(device, view, spec.dtype) if all(spec.shape) else np.empty(view.shape, spec.dtype)

@@ -1,6 +1,7 @@
 """Importing MLIR: linalg, torch, TOSA, and StableHLO from JAX."""
 
 import codecs
+import sys
 
 import numpy as np
 import pytest
@@ -111,3 +112,10 @@ def test_a_jax_export(tmp_path):
 def test_bad_modules(tmp_path, contents, message):
     with pytest.raises(KorchError, match=message):
         load(tmp_path, contents)
+
+
+def test_a_pt2_file_without_pytorch_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    (tmp_path / "model.pt2").write_text("any")
+    with pytest.raises(KorchError, match="needs PyTorch"):
+        load_model(tmp_path / "model.pt2")

@@ -1,5 +1,6 @@
 """Front ends: from a user's model to linalg on tensors."""
 
+import importlib.util
 import sys
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ def load_model(source: Any, shapes: Shapes | None = None, inputs: Arrays | None 
 
         return load_jax(source, shapes, inputs)
     if _has_suffix(source, ".pt2") or is_pytorch(source):
+        if importlib.util.find_spec("torch") is None:
+            raise KorchError("a .pt2 file needs PyTorch: pip install torch")
         from korch.pipeline.frontends.pytorch.load import load_pytorch
 
         return load_pytorch(source, shapes, inputs)

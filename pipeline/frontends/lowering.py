@@ -6,8 +6,8 @@ import numpy as np
 from iree.compiler import ir
 
 from korch.dialects.constants import make_constant
-from korch.dialects.errors import KorchError
 from korch.pipeline.compiler import CompileError, bytecode, iree_compile
+from korch.pipeline.signature import entry_function
 
 FLAGS = (
     "--compile-to=input",
@@ -35,16 +35,6 @@ def lower_to_linalg(module: ir.Module) -> ir.Module:
     return ir.Module.parse(lowered, new_context())
 
 
-def entry_function(module: ir.Module) -> ir.OpView:
-    """The first public function of a lowered module."""
-    for op in module.body.operations:
-        if op.operation.name != "util.func" or not len(op.regions[0].blocks):
-            continue
-        if "sym_visibility" not in op.attributes or op.attributes["sym_visibility"].value == "public":
-            return op
-    raise KorchError("the module has no public function")
-
-
 def update_signature(function: ir.OpView, results: Sequence[ir.Type]) -> None:
     """Make the type of `function` agree with the arguments of its body."""
     inputs = [argument.type for argument in function.regions[0].blocks[0].arguments]
@@ -58,7 +48,7 @@ def is_weight(array: np.ndarray) -> bool:
 
 def attach_constants(module: ir.Module, arrays: Sequence[np.ndarray]) -> None:
     """Turn the last arguments of the function into constants. The weights share the arrays' memory."""
-    function = entry_function(module)
+    function = entry_function(module.operation)
     block = function.regions[0].blocks[0]
     first = len(block.arguments) - len(arrays)
     with module.context, ir.Location.unknown(), ir.InsertionPoint.at_block_begin(block):

@@ -15,16 +15,12 @@ from iree.compiler.passmanager import PassManager
 from korch.dialects.errors import KorchError
 from korch.pipeline.frontends.arrays import check_size, given_shapes, pin
 from korch.pipeline.frontends.elements import ELEMENT_TYPES
-from korch.pipeline.frontends.lowering import (
-    entry_function,
-    lower_to_linalg,
-    new_context,
-    update_signature,
-)
+from korch.pipeline.frontends.lowering import lower_to_linalg, new_context, update_signature
+from korch.pipeline.frontends.messages import MAX_MESSAGE_LENGTH
 from korch.pipeline.frontends.model import DYNAMIC, Arrays, Model, Shapes, TensorSpec
 from korch.pipeline.frontends.samples import make_samples
+from korch.pipeline.signature import entry_function
 
-MAX_MESSAGE_LENGTH = 300
 NAME_ATTRIBUTES = ("iree.abi.name", "ml_program.identifier", "jax.arg_info", "jax.result_info")
 INTEGER_DIVISIONS = re.compile(r"arith\.(ceil|floor)?(div|rem)[su]i")
 DTYPES = {name.replace("si", "i"): dtype for dtype, name in ELEMENT_TYPES.items()}
@@ -73,7 +69,7 @@ def load_mlir(source: Path | ir.Module, shapes: Shapes, arrays: Arrays) -> Model
         # IREE turns serialized StableHLO into `func` ops, and fails unless the file made it load that dialect.
         source.body.append(ir.Operation.parse("func.func private @korch.unused()", context=source.context))
     module = lower_to_linalg(source)
-    function = entry_function(module)
+    function = entry_function(module.operation)
     original = _original(source, function)
     inputs = _specs(function, original, "input")
     given = given_shapes([spec.name for spec in inputs], shapes, arrays)
@@ -84,7 +80,7 @@ def load_mlir(source: Path | ir.Module, shapes: Shapes, arrays: Arrays) -> Model
         _pin_function(module, pinned)
     divides = any(INTEGER_DIVISIONS.fullmatch(op.name) for op in _all_operations(module))
     ranges = {spec.name: (1, 3) for spec in pinned if divides and spec.dtype.kind in "iu"}
-    outputs = _specs(entry_function(module), original, "output")
+    outputs = _specs(entry_function(module.operation), original, "output")
     return Model(module, pinned, outputs, make_samples(pinned, arrays, ranges))
 
 
@@ -142,7 +138,7 @@ def _all_operations(module: ir.Module) -> list[ir.Operation]:
 
 def _pin_function(module: ir.Module, specs: Sequence[TensorSpec]) -> None:
     """Give the model's arguments the shapes in `specs`, and carry the sizes through its body."""
-    function = entry_function(module)
+    function = entry_function(module.operation)
     name = function.attributes["sym_name"].value
     if any(op.name == "util.call" and op.attributes["callee"].value == name for op in _all_operations(module)):
         raise KorchError(f"cannot pin the shapes of @{name}, because another function calls it")
@@ -158,7 +154,7 @@ def _pin_function(module: ir.Module, specs: Sequence[TensorSpec]) -> None:
             PassManager.parse(PROPAGATE_SHAPES).run(module.operation)
         except ir.MLIRError as error:
             raise KorchError(f"the given shapes do not fit the model: {_first_diagnostic(error)}") from error
-        _pin_results(entry_function(module))
+        _pin_results(entry_function(module.operation))
 
 
 def _pin_results(function: ir.OpView) -> None:

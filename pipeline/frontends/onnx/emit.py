@@ -13,6 +13,7 @@ from korch.dialects.errors import KorchError
 from korch.pipeline.compiler import CompileError
 from korch.pipeline.frontends.elements import ELEMENT_TYPES
 from korch.pipeline.frontends.lowering import attach_constants, is_weight, lower_to_linalg
+from korch.pipeline.frontends.messages import brief
 from korch.pipeline.frontends.onnx.graph import Step, Value
 from korch.pipeline.frontends.onnx.rules.unsigned import as_signed
 from korch.pipeline.frontends.onnx.specialize import describe, label
@@ -85,7 +86,7 @@ def _import(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Va
     try:
         onnx_importer.NodeImporter.define_function(model.main_graph, module.operation, cache).import_all()
     except onnx_importer.OnnxImportError as error:
-        raise CompileError(str(error).splitlines()[0]) from error
+        raise CompileError(brief(error)) from error
     module = lower_to_linalg(module)
     attach_constants(module, list(weights.values()))
     return module

@@ -17,12 +17,6 @@ OLDEST_OPSET = 20
 MAX_NODES = 200_000
 
 
-def brief(error: Exception) -> str:
-    """The gist of an error from one of ONNX's tools."""
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    return lines[0].rpartition("` failed: ")[2][:300]
-
-
 @dataclass(frozen=True, eq=False)
 class Value:
     name: str

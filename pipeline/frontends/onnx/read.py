@@ -14,8 +14,9 @@ from onnx import external_data_helper, helper, numpy_helper
 from korch.dialects.errors import KorchError
 from korch.pipeline.frontends.arrays import check_size, given_shapes, pin
 from korch.pipeline.frontends.files import check_readable
+from korch.pipeline.frontends.messages import brief
 from korch.pipeline.frontends.model import DYNAMIC, Arrays, Shapes, TensorSpec
-from korch.pipeline.frontends.onnx.graph import MAX_NODES, OLDEST_OPSET, brief
+from korch.pipeline.frontends.onnx.graph import MAX_NODES, OLDEST_OPSET
 
 # Smaller initializers stay in the graph, where ONNX's opset converter reads shapes and axes from them.
 MIN_WEIGHT_ELEMENTS = 1024

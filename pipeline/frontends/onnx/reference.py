@@ -13,7 +13,7 @@ from onnx.reference import ReferenceEvaluator
 
 from korch.dialects.errors import KorchError
 from korch.pipeline.frontends.arrays import is_float
-from korch.pipeline.frontends.onnx.graph import brief
+from korch.pipeline.frontends.messages import brief
 
 # Ops that add up many terms, which the reference evaluator would do in the operands' own type.
 ACCUMULATING = re.compile("Reduce.*|.*Pool|.*Softmax|.*Normalization|Conv|ConvTranspose|Cum.*|Einsum|Gemm|MatMul")

@@ -12,7 +12,8 @@ from onnx.reference import ReferenceEvaluator
 from korch.dialects.errors import KorchError
 from korch.pipeline.frontends.arrays import check_size
 from korch.pipeline.frontends.elements import ELEMENT_TYPES
-from korch.pipeline.frontends.onnx.graph import MAX_NODES, RULES, Builder, Node, Step, Value, brief
+from korch.pipeline.frontends.messages import brief
+from korch.pipeline.frontends.onnx.graph import MAX_NODES, RULES, Builder, Node, Step, Value
 from korch.pipeline.frontends.onnx.rules.unsigned import remove_unsigned  # The package also fills RULES.
 
 # Enough for shape arithmetic, masks and position tables. Work on weights is folded later, by fission.

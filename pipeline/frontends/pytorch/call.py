@@ -112,7 +112,3 @@ class Call(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         args, kwargs = self.arguments.rebuild(tensors)
         return self.results.take_apart(self.module(*args, **kwargs))
-
-
-def first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

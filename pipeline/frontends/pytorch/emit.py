@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from korch.dialects.errors import KorchError
 from korch.pipeline.compiler import CompileError
 from korch.pipeline.frontends.lowering import attach_constants, lower_to_linalg
-from korch.pipeline.frontends.pytorch.call import first_line
+from korch.pipeline.frontends.messages import brief
 from korch.pipeline.frontends.pytorch.tensors import numpy_type, to_numpy
 
 _MAX_FOLDED_ELEMENTS = 1 << 20
@@ -31,7 +31,7 @@ def to_linalg(program: torch.export.ExportedProgram) -> ir.Module:
         importer.import_stateless_graph(flat)
         module = lower_to_linalg(importer.module)
     except (CompileError, NotImplementedError, TypeError, ValueError, KeyError, AssertionError) as error:
-        raise KorchError(f"IREE cannot import the model: {first_line(error)}") from error
+        raise KorchError(f"IREE cannot import the model: {brief(error)}") from error
     attach_constants(module, list(map(to_numpy, constants)))
     return module
 

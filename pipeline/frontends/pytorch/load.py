@@ -12,9 +12,10 @@ from torch.utils import _pytree as pytree
 
 from korch.dialects.errors import KorchError
 from korch.pipeline.frontends.arrays import check_size, conform, format_shape, given_shapes, pin
+from korch.pipeline.frontends.messages import brief
 from korch.pipeline.frontends.model import DYNAMIC, Arrays, Model, Shapes, TensorSpec
 from korch.pipeline.frontends.pytorch.archive import ArchivedProgram
-from korch.pipeline.frontends.pytorch.call import Call, first_line
+from korch.pipeline.frontends.pytorch.call import Call
 from korch.pipeline.frontends.pytorch.decompositions import decomposition_table
 from korch.pipeline.frontends.pytorch.emit import to_linalg
 from korch.pipeline.frontends.pytorch.tensors import numpy_type, to_numpy, to_torch
@@ -101,7 +102,7 @@ def _export(call: Call) -> torch.export.ExportedProgram:
     except KorchError:
         raise
     except Exception as error:  # Tracing runs the user's code.
-        raise KorchError(f"torch.export cannot trace the model: {first_line(error)}") from error
+        raise KorchError(f"torch.export cannot trace the model: {brief(error)}") from error
 
 
 @torch.no_grad()
