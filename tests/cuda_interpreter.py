@@ -20,7 +20,7 @@ from korch.passes.codegen.cuda.ptx import define
 from korch.passes.codegen.registry import own_generator
 from korch.pipeline.check.kernel import poison
 
-_numpy_type = interpreter._get_np_dtype
+_numpy_type, _patch_tensor = interpreter._get_np_dtype, interpreter._patch_lang_tensor
 
 
 def interpret(kernel, config, target, inputs):
@@ -80,8 +80,13 @@ def _mends(arrays):
 
         return call
 
+    def patch_tensor(tensor, scope):  # A loop's bound is an array of one element, which NumPy takes for no int.
+        _patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
     builder = InterpreterBuilder
     return [
+        (interpreter, "_patch_lang_tensor", patch_tensor),
         (interpreter, "_get_np_dtype", numpy_type),
         (builder, "cast_impl", cast),
         (builder, "create_splat", splat),

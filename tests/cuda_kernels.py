@@ -254,7 +254,8 @@ def attention(dtype, heads=2, queries=19, keys=45, size=12, mask="none", divide_
     visible = build.input(queries, keys, dtype="i1")
 
     def score(h, i, j):
-        shown = {"none": const(True, "i1"), "causal": within(i - j, 0, queries), "input": load(visible, (i, j))}[mask]
+        masks = {"none": const(True, "i1"), "causal": within(i - j, 0, queries), "input": load(visible, (i, j))}
+        shown = mask(i, j) if callable(mask) else masks[mask]
         return select(shown, mul(at(products, h, i, j), number(size**-0.5)), number(-math.inf))
 
     scores = build.define(shape, score)

@@ -1,5 +1,8 @@
 """The values of generated CUDA kernels, in Triton's interpreter."""
 
+from dataclasses import replace
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -10,7 +13,7 @@ from cuda_interpreter import interpret
 from cuda_kernels import EXAMPLES, FORMS, attention, elementwise
 
 from korch.dialects.evaluate import evaluate
-from korch.dialects.scalar import apply, const
+from korch.dialects.scalar import all_of, apply, const, within
 from korch.dialects.scalar_ops import CASTS, COMBINERS, PREDICATES, SCALAR_OPS
 from korch.passes.codegen.cuda.generator import TritonGenerator
 from korch.passes.codegen.cuda.nest import nest_of
@@ -139,3 +142,24 @@ def test_attention_survives_masked_blocks_and_large_scores(divide_after, zero_na
     (found,) = interpret(kernel, smallest_tiles(kernel), TARGET, inputs)
     assert np.isnan(found[:, 0]).all() != zero_nan
     np.testing.assert_allclose(found, reference(kernel, inputs), atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("mask", "steps"),
+    [
+        ("none", 4 * 4),
+        ("causal", 1 + 2 + 3 + 4),
+        (lambda i, j: within(j - i, -99, 2), 2 + 3 + 4 + 4),
+        (lambda i, j: within(i - j, 0, 17), 1 + 2 + 2 + 2),
+        (lambda i, j: all_of([within(i - j, 20, 99), within(j, 0, 20)]), 0 + 1 + 2 + 2),
+    ],
+)
+def test_attention_skips_the_blocks_of_keys_that_their_position_hides(mask, steps):
+    kernel = attention("f32", queries=64, keys=59, mask=mask)
+    inputs = make_inputs(kernel, np.random.default_rng(0))
+    # Each step of each head takes two exponentials: of its scores, and of the change in their maximum.
+    exp = mock.Mock(wraps=SCALAR_OPS["exp"].function)
+    with mock.patch.dict(SCALAR_OPS, exp=replace(SCALAR_OPS["exp"], function=exp)):
+        (found,) = interpret(kernel, smallest_tiles(kernel), TARGET, inputs)
+    assert exp.call_count == 2 * 2 * steps
+    np.testing.assert_allclose(found, reference(kernel, inputs), atol=1e-5)

@@ -84,7 +84,7 @@ class Elements:
             return self._reduce(expr, places)
         if expr.op == "load":
             return self._load(expr, places, guards)
-        if expr.op == "select" and all(part.op == "within" for part in _conjuncts(expr.args[0])):
+        if expr.op == "select" and all(part.op == "within" for part in conjuncts(expr.args[0])):
             return self._select(expr, places, guards)
         operands = [self.value(arg, places, guards) for arg in expr.args]
         predicate = expr.data if expr.op in PREDICATES else ""
@@ -97,7 +97,7 @@ class Elements:
     def _select(self, expr: Expr, places: Places, guards: Guards) -> Value:
         """A pad or a concat. Each side is read only where it is chosen, and there it needs no clamps."""
         test, chosen, other = expr.args
-        conditions = [self._condition(part, places, guards) for part in _conjuncts(test)]
+        conditions = [self._condition(part, places, guards) for part in conjuncts(test)]
         if other.op == "const":
             return self.guarded(chosen, places, conditions, other, guards)
         if any(is_const(condition, False) for condition in conditions):
@@ -144,10 +144,10 @@ class Elements:
         return rebuild(index, args)
 
 
-def _conjuncts(test: Expr) -> Iterator[Expr]:
+def conjuncts(test: Expr) -> Iterator[Expr]:
     if test.op == "andi":
         for arg in test.args:
-            yield from _conjuncts(arg)
+            yield from conjuncts(arg)
     else:
         yield test
 

@@ -9,6 +9,7 @@ from korch.dialects.expr import Expr, as_index, extents, minimum, points, unflat
 from korch.dialects.kernel import Kernel, Stage
 from korch.dialects.scalar import const, within
 from korch.dialects.scalar_ops import identity
+from korch.passes.codegen.cuda.band import visible_steps
 from korch.passes.codegen.cuda.elements import Elements
 from korch.passes.codegen.cuda.indices import Indices, Places, Span, spread
 from korch.passes.codegen.cuda.nest import columns_of
@@ -104,9 +105,12 @@ class _Emitter:
                 self._elements.value(access, places)
 
     @contextmanager
-    def _sweep(self, variables: Sequence[Expr], width: int, places: Places) -> Iterator[tuple[Loop, Span]]:
-        """A loop over a reduction's variables, a tile's columns at a time."""
-        with self._source.loop(blocks(points(variables), width), self._indices.scope_of(places.values())) as loop:
+    def _sweep(
+        self, variables: Sequence[Expr], width: int, places: Places, steps: Sequence[Expr] = ()
+    ) -> Iterator[tuple[Loop, Span]]:
+        """A loop over a reduction's variables, a tile's columns at a time. `steps` may narrow its range."""
+        scope, bounds = self._indices.scope_of(places.values()), list(map(self._indices.value, steps))
+        with self._source.loop(blocks(points(variables), width), scope, bounds) as loop:
             yield loop, self._indices.span(variables, self._column_axis, width, self._indices.step(loop))
 
     def _reduce(self, reduction: Expr, places: Places) -> Value:
@@ -198,7 +202,8 @@ class _Emitter:
             # The fast one's error is far below the rounding of narrow weights.
             return elements.apply("exp", "f32", power) if dtype == "f32" else let(f"tl.exp({power})", power)
 
-        with self._sweep(stage.reduced, depth, places) as (loop, span):
+        steps = visible_steps(self._nest, depth, places, self._indices)
+        with self._sweep(stage.reduced, depth, places, steps) as (loop, span):
             peak = loop.carry(elements.constant(hidden), per_row)
             total, result = loop.carry(zero, per_row), loop.carry(zero, shape)
             scores = elements.guarded(softmax.scores, places | span.places(stage.reduced), [span.live], hidden)

@@ -33,14 +33,14 @@ def match_online_softmax(
             assert fold.reduction
             if fold.reduction.data[0] in combiners and fold.reduced == stage.reduced:
                 body = substitute(fold.reduction.args[0], dict(zip(fold.rows, stage.rows)))
-                if _uncast(_inlined(body, producers)) is term:
+                if uncast(_inlined(body, producers)) is term:
                     return fold
         return None
 
-    weights = _uncast(_inlined(operand, producers))
+    weights = uncast(_inlined(operand, producers))
     zeroes_nan = _is_nan_to_zero(weights)
     if zeroes_nan:
-        weights = _uncast(weights.args[2])
+        weights = uncast(weights.args[2])
     scalings = []
     while weights.op in ("mulf", "divf"):
         varying, factor = weights.args
@@ -49,22 +49,22 @@ def match_online_softmax(
         if not factor.vars.isdisjoint(stage.reduced):
             return None
         scalings.append((weights.op, factor))
-        weights = _uncast(varying)
-    if weights.op != "exp" or weights.dtype != "f32" or (shifted := _uncast(weights.args[0])).op != "subf":
+        weights = uncast(varying)
+    if weights.op != "exp" or weights.dtype != "f32" or (shifted := uncast(weights.args[0])).op != "subf":
         return None
-    scores, shift = shifted.args[0], _uncast(shifted.args[1])
-    peak = fold_of(("maximumf", "maxnumf"), _uncast(scores))
+    scores, shift = shifted.args[0], uncast(shifted.args[1])
+    peak = fold_of(("maximumf", "maxnumf"), uncast(scores))
     if (
         not peak
         or shift.op != "load"
         or shift.data != peak.result
-        or _uncast(peak.stores[0].value) is not peak.reduction
+        or uncast(peak.stores[0].value) is not peak.reduction
     ):
         return None
     return OnlineSoftmax(stage, scores, peak, fold_of(("addf",), weights), tuple(reversed(scalings)), zeroes_nan)
 
 
-def _uncast(value: Expr) -> Expr:
+def uncast(value: Expr) -> Expr:
     while value.op in ("extf", "truncf"):
         value = value.args[0]
     return value
@@ -73,8 +73,8 @@ def _uncast(value: Expr) -> Expr:
 def _is_nan_to_zero(value: Expr) -> bool:
     if value.op != "select" or not is_const(value.args[1], 0):
         return False
-    test, kept = value.args[0], _uncast(value.args[2])
-    return test.op == "cmpf" and test.data in ("uno", "une") and all(_uncast(arg) is kept for arg in test.args)
+    test, kept = value.args[0], uncast(value.args[2])
+    return test.op == "cmpf" and test.data in ("uno", "une") and all(uncast(arg) is kept for arg in test.args)
 
 
 def _inlined(value: Expr, producers: Mapping[Tensor, Stage]) -> Expr:
