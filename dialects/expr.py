@@ -130,7 +130,7 @@ def extents(variables: Iterable[Expr]) -> tuple[int, ...]:
 
 
 def points(variables: Iterable[Expr]) -> int:
-    return math.prod(extents(variables))
+    return math.prod([variable.high + 1 for variable in variables])
 
 
 def split_sum(index: Expr) -> tuple[int, dict[Expr, int]]:

@@ -1,12 +1,13 @@
 """A kernel: what one launch computes, before any target has scheduled it."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from korch.dialects.expr import Expr, extents, walk
+from korch.dialects.expr import Expr, extents, var, walk
 from korch.dialects.primitive import Contraction, Primitive, as_contraction
+from korch.dialects.scalar import substitute
 from korch.dialects.tensor import Tensor
 
 
@@ -24,7 +25,7 @@ class Store:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """One loop nest. Its values share at most one `reduce` node, and `axes` themselves index its first store."""
+    """One loop nest. Its values share at most one `reduce` node, and `axes` themselves index what later nests read."""
 
     axes: tuple[Expr, ...]
     stores: tuple[Store, ...]
@@ -54,6 +55,14 @@ class Stage:
     def result(self) -> Tensor:
         """The only tensor of this stage that later stages may read."""
         return self.stores[0].tensor
+
+    def split(self, steps: Mapping[Expr, int]) -> "Stage":
+        """The same work with two axes for each one in `steps`, which gives the inner one's extent."""
+        parts = {axis: (var(f"{axis}o", axis.extent // step), var(f"{axis}i", step)) for axis, step in steps.items()}
+        values = {axis: outer * steps[axis] + inner for axis, (outer, inner) in parts.items()}
+        axes, rows = (tuple(new for old in each for new in parts.get(old, (old,))) for each in (self.axes, self.rows))
+        stores = tuple(Store(substitute(each.target, values), substitute(each.value, values)) for each in self.stores)
+        return Stage(axes, stores, tuple(row for row in rows if row.op == "var"))
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ Arithmetic never has a narrow float type: such values are only loaded, converted
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -48,6 +49,7 @@ def load(tensor: Tensor, indices: Iterable[Expr | int]) -> Expr:
     return node("load", tensor.dtype, tuple(inside), tensor)
 
 
+@lru_cache(maxsize=1 << 16)
 def offset_of(access: Expr) -> Expr:
     """Where in its tensor's memory a load reads, in elements."""
     return flatten(access.args, access.data.shape)

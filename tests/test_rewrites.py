@@ -49,6 +49,11 @@ MODELS = {
         {"w": weights(9, 3, 3, 3), "scales": SCALES},
     ),
     "winograd": ("y = Conv<pads=[1, 0, 1, 1]>(x, w)", {"x": (1, 16, 7, 9)}, {"w": weights(17, 16, 3, 3)}),
+    "winograd, strided": (
+        "y = Conv<pads=[1, 0, 1, 1], strides=[2, 2]>(x, w)",
+        {"x": (1, 16, 8, 10)},
+        {"w": weights(17, 16, 3, 3)},
+    ),
     "few-channels": ("y = Conv<pads=[2, 2, 2, 2]>(x, w)", {"x": (1, 6, 7, 9)}, {"w": weights(3, 6, 5, 5)}),
 }
 INPUTS = {
@@ -87,8 +92,9 @@ def by_rewrites(module, arrays):
 @pytest.fixture(scope="module", params=MODELS)
 def case(request):
     nodes, shapes, constants = MODELS[request.param]
-    module = rewritten(nodes, shapes, constants, request.param)
-    assert rules_offered(module) == {request.param}
+    rule = request.param.split(",")[0]
+    module = rewritten(nodes, shapes, constants, rule)
+    assert rules_offered(module) == {rule}
     return module, rewritten(nodes, shapes, {name: np.abs(x) for name, x in constants.items()}, None), shapes
 
 

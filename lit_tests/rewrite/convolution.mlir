@@ -16,16 +16,16 @@ func.func @winograd(%x: tensor<1x16x8x8xf32>) -> tensor<1x16x6x6xf32> {
 
 // -----
 
-func.func @winograd_needs_stride_one(%x: tensor<1x16x9x9xf32>) -> tensor<1x16x4x4xf32> {
+func.func @winograd_needs_a_stride_below_three(%x: tensor<1x16x9x9xf32>) -> tensor<1x16x3x3xf32> {
   %w = arith.constant dense_resource<w> : tensor<16x16x3x3xf32>
   %y_start = arith.constant 0.0 : f32
-  %y_empty = tensor.empty() : tensor<1x16x4x4xf32>
-  %y_init = linalg.fill ins(%y_start : f32) outs(%y_empty : tensor<1x16x4x4xf32>) -> tensor<1x16x4x4xf32>
-  %y = linalg.conv_2d_nchw_fchw {strides = dense<2> : vector<2xi64>, dilations = dense<1> : vector<2xi64>} ins(%x, %w : tensor<1x16x9x9xf32>, tensor<16x16x3x3xf32>)
-      outs(%y_init : tensor<1x16x4x4xf32>) -> tensor<1x16x4x4xf32>
-  return %y : tensor<1x16x4x4xf32>
+  %y_empty = tensor.empty() : tensor<1x16x3x3xf32>
+  %y_init = linalg.fill ins(%y_start : f32) outs(%y_empty : tensor<1x16x3x3xf32>) -> tensor<1x16x3x3xf32>
+  %y = linalg.conv_2d_nchw_fchw {strides = dense<3> : vector<2xi64>, dilations = dense<1> : vector<2xi64>} ins(%x, %w : tensor<1x16x9x9xf32>, tensor<16x16x3x3xf32>)
+      outs(%y_init : tensor<1x16x3x3xf32>) -> tensor<1x16x3x3xf32>
+  return %y : tensor<1x16x3x3xf32>
 }
-// CHECK-LABEL: @winograd_needs_stride_one
+// CHECK-LABEL: @winograd_needs_a_stride_below_three
 // CHECK-NOT: korch.either
 // CHECK: return
 

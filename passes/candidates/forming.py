@@ -5,12 +5,16 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 from korch.dialects.errors import Unsupported
-from korch.dialects.expr import Expr, points
+from korch.dialects.expr import Expr, points, walk
 from korch.dialects.kernel import Group, Kernel, Stage, Store
-from korch.dialects.primitive import Primitive, covers_once
-from korch.dialects.scalar import load, loads, replace_loads
+from korch.dialects.primitive import Primitive, covers_once, reads_only_constants
+from korch.dialects.scalar import cost_of, load, loads, replace_loads
 from korch.dialects.tensor import Tensor
 
+_INLINED_GROWTH = 1.15  # Work may be repeated this much, as under a pad, before it gets a loop nest of its own.
+_MAX_INLINED_LOADS = 100
+_LONG_ROW_BYTES = 128 * 1024  # More than a processor keeps at hand.
+_CHEAP = 3  # Ops that cost less to repeat than to keep in such rows.
 _MAX_WORK_WITHOUT_ROWS = 1 << 16  # Stages that share no rows run on one processor.
 
 # A primitive's output and body, with its inputs numbered from 0, and the kernel's number for each of those inputs.
@@ -125,6 +129,8 @@ def _form_group(parts: tuple[tuple[_Member, ...], ...], outputs: tuple[Tensor, .
 def _absorb(stages: list[Stage], primitive: Primitive, is_stored: bool) -> list[Stage]:
     """Add a primitive whose readers are all in `stages` already."""
     tensor = primitive.output
+    if primitive.contraction and len(stages) == 1:
+        stages = [_split_into_tiles(stages[0], tensor)]
     uses = [(stage, access) for stage in stages for access in stage.loads if access.data == tensor]
     if not uses:
         raise Unsupported("it holds a primitive that nothing in it reads")
@@ -137,10 +143,25 @@ def _absorb(stages: list[Stage], primitive: Primitive, is_stored: bool) -> list[
     can_inline = not primitive.reduced and not is_stored
     evaluations = sum(points(stage.axes) * points(stage.reduced) for stage, _ in uses)
     shared = _shared_rows(uses, primitive)
-    if can_inline and (primitive.kind == "layout" or evaluations <= tensor.size or not shared):
+    has_long_rows = tensor.nbytes > _LONG_ROW_BYTES * points(shared.values())
+    is_cheap = primitive.kind == "layout" or (has_long_rows and sum(map(cost_of, walk(primitive.body))) <= _CHEAP)
+    if can_inline and (is_cheap or evaluations <= _INLINED_GROWTH * tensor.size or not shared):
+        if len(uses) > 1 and len(uses) * len(primitive.loads) > _MAX_INLINED_LOADS:
+            raise Unsupported("it would repeat too much work")
         return [_inline(each, primitive) for each in stages]
+    if has_long_rows and not is_stored and primitive.contraction and reads_only_constants(primitive.contraction.right):
+        raise Unsupported("one row of a layer's result is too long to stay in a kernel")
     narrowed = [replace(each, rows=tuple(each.rows[row] for row in shared)) for each in stages]
     return [Stage(primitive.axes, (Store(primitive.read(), primitive.body),), tuple(shared.values())), *narrowed]
+
+
+def _split_into_tiles(stage: Stage, tensor: Tensor) -> Stage:
+    """Where a stage reads a tensor at `x // c`, as after Winograd's products, that becomes an axis and a row."""
+    indices = {index for access in stage.loads if access.data == tensor for index in access.args}
+    steps = {index.args[0]: index.data for index in indices if index.op == "floordiv" and index.args[0] in stage.axes}
+    if stage.reduction or not steps or any(axis.extent % step for axis, step in steps.items()):
+        return stage
+    return stage.split(steps)
 
 
 def _shared_rows(uses: Sequence[tuple[Stage, Expr]], primitive: Primitive) -> dict[int, Expr]:

@@ -4,21 +4,41 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce as fold
+from typing import NamedTuple
 
 import numpy as np
 
 from korch.dialects.evaluate import Evaluator, grid
 from korch.dialects.expr import Expr, as_index, maximum, points, var, walk
-from korch.dialects.primitive import Primitive, reads_only_constants
+from korch.dialects.primitive import Contraction, Primitive, reads_only_constants
 from korch.dialects.scalar import all_of, apply, const, reduce, select, substitute, within
 from korch.dialects.tensor import NARROW_FLOATS
 from korch.passes.rewrite.builder import Rewriter, in_memory_order
 from korch.passes.rewrite.linear import with_weights
 
-# Winograd's F(2, 3): four products give two outputs of a three-tap filter. Larger tiles lose too many digits.
-_INPUT_TRANSFORM = ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1))
-_FILTER_TRANSFORM = ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1))
-_OUTPUT_TRANSFORM = ((1, 1, 1, 0), (0, 1, -1, -1))
+Matrix = Sequence[Sequence[float]]
+
+
+class _Transforms(NamedTuple):
+    inputs: Matrix
+    filter: Matrix
+    outputs: Matrix
+
+
+# By stride, Winograd's ways to two outputs of a three-tap filter. Larger tiles lose too many digits.
+_TRANSFORMS = {
+    1: _Transforms(
+        ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)),
+        ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)),
+        ((1, 1, 1, 0), (0, 1, -1, -1)),
+    ),
+    # Only the outer taps meet the same inputs, and they take three products in place of four.
+    2: _Transforms(
+        ((1, 0, -1, 0, 0), (0, 1, 0, 0, 0), (0, 0, 1, 0, 0), (0, 0, 0, 1, 0), (0, 0, -1, 0, 1)),
+        ((1, 0, 0), (0, 1, 0), (1, 0, 1), (0, 1, 0), (0, 0, 1)),
+        ((1, 1, 1, 0, 0), (0, 0, 1, 1, 1)),
+    ),
+}
 _MIN_WINOGRAD_CHANNELS = 16  # With fewer, the transforms cost more than the multiplies saved.
 _UPSAMPLING_FACTORS = (4, 3, 2)
 _FEW_CHANNELS = 8
@@ -27,22 +47,22 @@ _LARGE_POOL = 25
 
 @dataclass(frozen=True)
 class _Window:
-    """A filter that slides by one: the left operand is read at `source = pixel + tap`."""
+    """A filter that slides: the left operand is read at `source = stride * pixel + tap`."""
 
     pixel: Expr
     tap: Expr
     source: Expr
 
 
-def _sliding(image: Expr, pixels: Sequence[Expr], taps: Sequence[Expr]) -> tuple[list[_Window], Expr]:
+def _sliding(image: Expr, pixels: Sequence[Expr], taps: Sequence[Expr], stride: int = 1) -> tuple[list[_Window], Expr]:
     """The sliding axes, and the image in terms of their sources."""
     windows: list[_Window] = []
     for pixel in pixels:
         for tap in taps:
-            source = var(f"source{len(windows)}", pixel.extent + tap.extent - 1)
+            source = var(f"source{len(windows)}", stride * pixel.high + tap.extent)
             if pixel in image.vars and tap in image.vars:
-                joined = substitute(image, {pixel: source, tap: as_index(0)})
-                if substitute(joined, {source: pixel + tap}) is image:
+                joined = substitute(image, {pixel: as_index(0), tap: source})
+                if substitute(joined, {source: pixel * stride + tap}) is image:
                     windows.append(_Window(pixel, tap, source))
                     image = joined
     return windows, image
@@ -74,14 +94,20 @@ def _transformed(value: Expr, column: Expr, row: Expr, matrix: Sequence[Sequence
 
 
 def winograd(build: Rewriter, primitive: Primitive) -> Expr | None:
-    """A 3x3 convolution with 16 multiplies for each 2x2 outputs in place of 36."""
+    """A 3x3 convolution with 16 multiplies for each 2x2 outputs in place of 36, or 25 at a stride of two."""
     product = with_weights(primitive)
     # A GPU's matrix units outrun the transforms, and narrow operands would round between them.
     if not product or product.batch or build.target.backend != "cpu" or product.left.op != "load":
         return None
     if build.target.precision in NARROW_FLOATS:
         return None
-    windows, image = _sliding(product.left, product.m, product.k)
+    offers = (_winograd(build, product, stride) for stride in _TRANSFORMS)
+    return next(filter(None, offers), None)
+
+
+def _winograd(build: Rewriter, product: Contraction, stride: int) -> Expr | None:
+    transforms = _TRANSFORMS[stride]
+    windows, image = _sliding(product.left, product.m, product.k, stride)
     windows = [window for window in windows if window.tap.extent == 3]
     channels = _others(product.k, windows)
     if (
@@ -94,17 +120,19 @@ def winograd(build: Rewriter, primitive: Primitive) -> Expr | None:
         return None
 
     tiles = [var(f"tile{axis}", math.ceil(window.pixel.extent / 2)) for axis, window in enumerate(windows)]
-    phases = [var(f"phase{axis}", 4) for axis in range(len(windows))]
-    rows, weights, place = [*_others(product.m, windows), *tiles], product.right, var("place", 4)
+    phases = [var(f"phase{axis}", len(transforms.inputs)) for axis in range(len(windows))]
+    rows, weights, place = [*_others(product.m, windows), *tiles], product.right, var("place", 3 + stride)
     for window, tile, phase in zip(windows, tiles, phases):
-        image = _transformed(substitute(image, {window.source: tile * 2 + place}), place, phase, _INPUT_TRANSFORM)
-        weights = _transformed(weights, window.tap, phase, _FILTER_TRANSFORM)
+        image = _transformed(
+            substitute(image, {window.source: tile * 2 * stride + place}), place, phase, transforms.inputs
+        )
+        weights = _transformed(weights, window.tap, phase, transforms.filter)
     patches = build.store(image, [*phases, *rows, *channels])
     total = build.contract(
         patches, build.store(weights, [*phases, *channels, *product.n]), channels, [*phases, *rows, *product.n]
     )
     for window, tile, phase in zip(windows, tiles, phases):
-        total = _transformed(substitute(total, {tile: window.pixel // 2}), phase, window.pixel % 2, _OUTPUT_TRANSFORM)
+        total = _transformed(substitute(total, {tile: window.pixel // 2}), phase, window.pixel % 2, transforms.outputs)
     return total
 
 

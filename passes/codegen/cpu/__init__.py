@@ -20,6 +20,7 @@ LAUNCH_US = 4.0
 _TILES_TRIED, _SEEDS = 6, 3
 # For one core, in bytes per microsecond.
 _MEMORY_SPEED, _CACHE_SPEED = 16e3, 40e3
+_NARROW_TILE_FACTOR = 1.3  # A tile that is one vector wide loads a value for each multiply.
 _SECOND_LEVEL_BYTES = 384 * 1024
 
 
@@ -57,8 +58,14 @@ class VectorGenerator(Generator):
         blocks = math.prod(partition.grid)
         threads = blocks / math.ceil(blocks / self.target.processors)
         compute_us = plan.cycles / _CYCLES_PER_US
+        if plan.lead.stage.contraction and partition.config["vectors"] * self._width < min(
+            16, points(plan.lead.across)
+        ):
+            compute_us *= _NARROW_TILE_FACTOR
         memory_us = work.weight_bytes / _MEMORY_SPEED + work.activation_bytes / _CACHE_SPEED
-        if len(plan.nests) > 1 and work.weight_bytes > _SECOND_LEVEL_BYTES:  # Each block of rows reads them again.
+        if plan.goes_by_channels:  # Each block passes over whole images, and takes a little of each pixel.
+            memory_us += work.activation_bytes * min(partition.row_blocks - 1, 4) / _CACHE_SPEED
+        elif len(plan.nests) > 1 and work.weight_bytes > _SECOND_LEVEL_BYTES:  # Each block of rows reads them again.
             memory_us += work.weight_bytes * (partition.row_blocks - 1) / _CACHE_SPEED
         return LAUNCH_US + (max(compute_us, memory_us) + 0.3 * min(compute_us, memory_us)) / threads
 

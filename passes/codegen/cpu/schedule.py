@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from korch.dialects.errors import Unsupported
-from korch.dialects.expr import Expr, extents, points, var
+from korch.dialects.expr import Expr, extents, points
 from korch.dialects.kernel import Kernel, Stage, Store
-from korch.dialects.scalar import cost_of, load, loads, offset_of, substitute, transform
+from korch.dialects.scalar import cost_of, load, loads, offset_of, transform
 from korch.dialects.tensor import Tensor
 from korch.passes.codegen.cpu.access import Group, indices_of, is_scattered, joined_runs
 from korch.passes.codegen.cpu.edges import TESTS, interior
@@ -65,6 +65,11 @@ class Schedule:
         return any(nest.interior is not None and (len(self.nests) == 1 or rows == nest.down) for nest, rows in pairs)
 
     @property
+    def goes_by_channels(self) -> bool:
+        """Whether a block is some channels of a whole image."""
+        return bool(self.lead.across) and self.lead.across in self.shared and bool(self.lead.down)
+
+    @property
     def scratch_row_bytes(self) -> int:
         return sum(tensor.nbytes // self.rows for tensor in self.scratch)
 
@@ -73,14 +78,14 @@ class Schedule:
 def schedule(kernel: Kernel, width: int) -> Schedule:
     stages = kernel.stages
     if transposing := _with_transpose_apart(kernel):
-        choice = _staged_choices(transposing, kernel, width)[-1]
-        if choice.scratch_row_bytes * 2 * width <= SCRATCH_BYTES:
-            return choice
+        choices = _staged_choices(transposing, kernel, width)
+        if choices and choices[-1].scratch_row_bytes * 2 * width <= SCRATCH_BYTES:
+            return choices[-1]
     if len(stages) == 1:
         fixed = stages[0].contraction.batch if stages[0].contraction else ()
         nest = _nest(stages[0], fixed, None, width)
         return Schedule(stages, (replace(nest, fixed=(*nest.middle, *fixed), middle=()),), ((),), ())
-    fitting = [each for each in _staged_choices(stages, kernel, width) if each.scratch_row_bytes <= SCRATCH_BYTES]
+    fitting = _staged_choices(stages, kernel, width)
     if not fitting:
         raise Unsupported("one row of its intermediate results does not fit in local memory")
     return min(reversed(fitting), key=lambda each: each.cycles / min(each.rows, _ENOUGH_ROWS))
@@ -110,6 +115,8 @@ def _staged_choices(stages: tuple[Stage, ...], kernel: Kernel, width: int) -> li
     scratch = tuple(stage.result for stage in stages if stage.result not in kernel.outputs)
     choices = []
     for count in sorted({len(stages[0].rows), max(len(stages[0].rows) - 1, 0)}):
+        if sum(tensor.nbytes for tensor in scratch) > SCRATCH_BYTES * points(stages[0].rows[:count]):
+            continue
         split = next(at for at in range(count + 1) if all(_can_share(each, each.rows[at:count]) for each in stages))
         has_edges = count > split + 1 and any(_line_interior(each, each.rows[count - 1]) is not None for each in stages)
         for at in [count - 1] * has_edges + [split]:
@@ -188,13 +195,7 @@ def _with_parities_split(stage: Stage) -> Stage:
         if expr.op == "within" and expr.args[0].op == "mod":
             whole, step = expr.args[0].args[0], expr.args[0].data
             if whole in stage.axes and whole not in stage.rows and whole.extent % step == 0:
-                parts = var(f"{whole}o", whole.extent // step), var(f"{whole}i", step)
-                values = {whole: parts[0] * step + parts[1]}
-                axes = tuple(new for old in stage.axes for new in (parts if old is whole else (old,)))
-                stores = [
-                    Store(substitute(each.target, values), substitute(each.value, values)) for each in stage.stores
-                ]
-                return _with_parities_split(Stage(axes, tuple(stores), stage.rows))
+                return _with_parities_split(stage.split({whole: step}))
     return stage
 
 
@@ -204,6 +205,7 @@ def _guarded(stage: Stage, axes: list[Expr]) -> Group:
     return small if points(small) <= _MAX_UNROLLED_POINTS and not stage.reduction else ()
 
 
+@lru_cache(maxsize=1 << 14)
 def _cycles(
     stage: Stage, along: Group, reduces_lanes: bool, unrolled: Group, width: int, skips_pad: bool = False
 ) -> float:

@@ -90,8 +90,8 @@ def blocking(plan: Schedule, tile: tuple[int, int], target: Target) -> Config:
         # Intermediates are best kept in the first-level cache.
         kept = max(_FIRST_LEVEL_BYTES // max(plan.scratch_row_bytes, 1), _STAGED_ROWS if nest.stage.contraction else 1)
         row_blocks = max(row_blocks, math.ceil(points(plan.shared[0]) / kept))
-        if nest.across in plan.shared and any(slides(each, tap) for each in plan.stages for tap in each.reduced):
-            row_blocks = min(row_blocks, enough)  # Each block of channels is a pass over the whole image.
+        if plan.goes_by_channels:  # Each block is a pass over the whole image.
+            row_blocks = min(row_blocks, enough)
     # Rows come first, since columns that are cut finely leave each thread a part of every cache line.
     column_blocks = math.ceil(wanted / row_blocks) if row_blocks < 4 * target.processors and len(plan.nests) == 1 else 1
     columns_first = len(plan.nests) > 1
