@@ -1,8 +1,11 @@
 """The oracle that asks a device: cached answers first, then workers that compile in parallel and measure alone."""
 
 import hashlib
+import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib import resources
 from typing import ClassVar
@@ -10,6 +13,8 @@ from typing import ClassVar
 from korch.dialects.kernel import Kernel
 from korch.passes.codegen.generator import Implementation
 from korch.passes.codegen.registry import generators
+from korch.passes.codegen.stock import StockGenerator
+from korch.passes.codegen.workload import workload
 from korch.passes.selection.oracle import Oracle, Outcome, Trial
 from korch.passes.tuning.features import features
 from korch.pipeline import trial as worker
@@ -22,7 +27,10 @@ Progress = Callable[[str, int, int], None]
 
 _COMPILE_LIMIT_S = 90
 _RUN_LIMIT_S = 60
-_BATCH = 32  # Trials between looks at the clock, and the most that an interrupt leaves compiled but unmeasured.
+_COMPILED_TOGETHER = 6
+# Timed alone on a CPU, a kernel finds its tensors where it left them. In a model another core has often had them since.
+_HANDOVER_US_PER_BYTE = 8e-6
+_BATCH = 48  # Trials between looks at the clock, and the most that an interrupt leaves compiled but unmeasured.
 
 
 @cache
@@ -71,6 +79,8 @@ class DeviceOracle(Oracle):
 
     def _record(self, trial: Trial, result: Outcome | Failure) -> Outcome:
         outcome = Outcome(None, result.reason) if isinstance(result, Failure) else result
+        if outcome.latency_us is not None:
+            outcome = replace(outcome, latency_us=outcome.latency_us + self._handover_us(trial.kernel))
         if not (isinstance(result, Failure) and result.transient):
             generator = generators(self._device.target)[trial.implementation.generator]
             known = features(trial.kernel, generator, trial.implementation.config) | {"noise": outcome.noise}
@@ -79,6 +89,10 @@ class DeviceOracle(Oracle):
         self.measured += 1
         self._progress("Measuring kernels", self._answered, self._asked)
         return outcome
+
+    def _handover_us(self, kernel: Kernel) -> float:
+        is_shared = self._device.target.backend == "cpu" and self._device.target.processors > 1
+        return workload(kernel).activation_bytes * _HANDOVER_US_PER_BYTE * is_shared
 
     def _build_of(self, kernel: Kernel, implementation: Implementation) -> worker.Build:
         return worker.Build(kernel, implementation, self._device, worker.repeats_for(kernel, self._device))
@@ -95,8 +109,10 @@ class DeviceOracle(Oracle):
         for index, (trial, build, rival) in enumerate(zip(trials, builds, rivals)):
             code, rival_code = self._codes.get(build), rival and self._codes.get(rival)
             if isinstance(code, bytes):
-                against = (rival_code, trial.rival[1]) if isinstance(rival_code, bytes) and trial.rival else None
-                runs[index] = worker.Run(trial.kernel, self._device, build.repeats, code, against)
+                runs[index] = worker.Run(trial.kernel, self._device, build.repeats, code, entries=(build.entry,))
+                if isinstance(rival_code, bytes) and trial.rival and rival:
+                    against = rival_code, trial.rival[1] - self._handover_us(trial.kernel)
+                    runs[index] = replace(runs[index], rival=against, entries=(build.entry, rival.entry))
             elif code is not None:
                 outcomes[index] = self._record(trial, code if isinstance(code, Failure) else Outcome(None, code))
         indices = list(runs)
@@ -111,13 +127,33 @@ class DeviceOracle(Oracle):
                 self._codes[build] = code
             else:
                 jobs.append(build)
-        for index, code in self._workers.map(worker.build, jobs, timeout_s=_COMPILE_LIMIT_S, alone=False):
-            self._codes[jobs[index]] = code
+        batches = _batches(jobs)
+        while batches:
+            sent, batches = batches, []
+            for index, code in self._workers.map(worker.build_together, sent, timeout_s=_COMPILE_LIMIT_S, alone=False):
+                if isinstance(code, bytes) or len(sent[index]) == 1:
+                    self._keep(sent[index], code)
+                else:  # One of them is at fault.
+                    batches += [[build] for build in sent[index]]
+                if self._is_late(optional):
+                    return
+
+    def _keep(self, builds: Sequence[worker.Build], code: bytes | str | Failure) -> None:
+        for build in builds:
+            self._codes[build] = code
             if isinstance(code, bytes):
-                self._cache.put_blob(self._code_key(jobs[index]), code)
-            if self._is_late(optional):
-                break
+                self._cache.put_blob(self._code_key(build), code)
 
     def _code_key(self, build: worker.Build) -> str:
         parts = build.kernel.key, build.implementation, build.repeats, self._device.name, self._device.features
         return f"trial:{compiler_version()}:{hashlib.sha256(str(parts).encode()).hexdigest()}"
+
+
+def _batches(builds: Sequence[worker.Build]) -> list[list[worker.Build]]:
+    """Half of a small module's compile time is the same whatever it holds. IREE's own generator may hang, so not that."""
+    alike: dict[object, list[worker.Build]] = defaultdict(list)
+    for build in builds:
+        goes_alone = build.device.replays or build.implementation.generator == StockGenerator.name
+        alike[build if goes_alone else build.repeats].append(build)
+    counts = [(each, math.ceil(len(each) / _COMPILED_TOGETHER)) for each in alike.values()]
+    return sorted((each[start::count] for each, count in counts for start in range(count)), key=len, reverse=True)

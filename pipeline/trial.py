@@ -40,6 +40,7 @@ _TIMING_US, _MIN_CALLS, _MAX_CALLS = 20_000, 7, 15
 # Outside load only adds time. So a low quantile counts, and a median this far above the minimum means measuring again.
 _QUANTILE, _DISTURBED, _ATTEMPTS = 0.15, 1.15, 3
 _QUICK = ("--verify=false", "--mlir-disable-threading")  # A third less compile time, for the same code.
+_ENTRY = "trial"
 _GUARD = 1024  # Elements of poison after an output, which show a store out of bounds.
 
 
@@ -50,6 +51,10 @@ class Build:
     device: Device
     repeats: int
 
+    @property
+    def entry(self) -> str:
+        return f"{_ENTRY}_{symbol_for(self.kernel, self.implementation)}"
+
 
 @dataclass(frozen=True)
 class Run:
@@ -58,6 +63,7 @@ class Run:
     repeats: int
     code: bytes
     rival: tuple[bytes, float] | None = None  # Other code for the kernel, and its known latency.
+    entries: tuple[str, ...] = (_ENTRY, _ENTRY)  # How the names of the function and of its rival's begin.
 
 
 def repeats_for(kernel: Kernel, device: Device) -> int:
@@ -68,29 +74,40 @@ def repeats_for(kernel: Kernel, device: Device) -> int:
         return 1
     shares_weights = not device.replays and workload(kernel).weight_bytes >= _COLD_BYTES
     wanted_us = _CALL_US / 5 if shares_weights else _CALL_US
-    return min(_MAX_REPEATS, 1 << max(0, int(wanted_us / expected_us).bit_length() - 1))
+    # Few counts are in use, since only trials with the same one are compiled together.
+    return min(_MAX_REPEATS, 4 ** (int(wanted_us / expected_us).bit_length() // 2))
 
 
 def build(job: Build) -> bytes | str:
     """A module that runs the kernel into buffers that it is given, or why there is none."""
+    return build_together([job])
+
+
+def build_together(jobs: Sequence[Build]) -> bytes | str:
+    """One module with the `entry` of each job. They have the same repeats, and a device that replays takes one."""
+    device = jobs[0].device
+    try:
+        text = "\n".join(map(_module_text, jobs))
+        if device.replays:  # Its repeats are recorded when it runs.
+            return compile_replayed(text, [*device.flags, *_QUICK])
+        return iree_compile(
+            text, [*device.flags, *_QUICK, f"--iree-hal-benchmark-dispatch-repeat-count={jobs[0].repeats}"]
+        )
+    except (Unsupported, CompileError) as error:
+        return str(error)
+
+
+def _module_text(job: Build) -> str:
     kernel, symbol = job.kernel, symbol_for(job.kernel, job.implementation)
     generator = generators(job.device.target)[job.implementation.generator]
     arguments = [f"{value_name(tensor)}: {tensor.type}" for tensor in kernel.inputs]
     arguments += [f"%out{n}: !hal.buffer {{iree.abi.output = {n} : index}}" for n in range(len(kernel.outputs))]
     types = ", ".join(tensor.type for tensor in kernel.outputs)
-    try:
-        text = f"""{generator.executable(kernel, job.implementation.config, symbol)}
-util.func public @trial({", ".join(arguments)}) -> ({types}) {{
+    return f"""{generator.executable(kernel, job.implementation.config, symbol)}
+util.func public @{job.entry}({", ".join(arguments)}) -> ({types}) {{
 {generator.call(kernel, symbol)}
 util.return {", ".join(map(value_name, kernel.outputs))} : {types}
 }}"""
-        if job.device.replays:  # Its repeats are recorded when it runs.
-            return compile_replayed(text, [*job.device.flags, *_QUICK])
-        return iree_compile(
-            text, [*job.device.flags, *_QUICK, f"--iree-hal-benchmark-dispatch-repeat-count={job.repeats}"]
-        )
-    except (Unsupported, CompileError) as error:
-        return str(error)
 
 
 def run(job: Run) -> Outcome:
@@ -99,14 +116,14 @@ def run(job: Run) -> Outcome:
     views = [hal.upload(device, array) for array in inputs]
     guarded = [hal.upload(device, poison(replace(out, shape=(out.size + _GUARD,)))) for out in kernel.outputs]
     storage = [view.get_buffer() for view in guarded]
-    functions = [_load(job.code, job.device)]
+    functions = [_load(job.code, job.device, job.entries[0])]
     ((first_us,),) = _take_turns(functions, [[*views, *storage]], 1)
     found = [hal.download(device, view, NUMPY_TYPES[out.dtype]) for view, out in zip(guarded, kernel.outputs)]
     if fault := _fault(job, inputs, found):
         return Outcome(None, f"wrong result: {fault}")
 
     if job.rival:
-        functions.append(_load(job.rival[0], job.device))
+        functions.append(_load(job.rival[0], job.device, job.entries[1]))
     call_us, launch_us = _overheads_us(job.device)
     calls = int(np.clip(_TIMING_US / first_us, _MIN_CALLS, _MAX_CALLS))
     copies = job.repeats if job.device.replays else calls * len(functions)
@@ -137,8 +154,10 @@ def _open(device: Device) -> rt.HalDevice:
     return hal.get_device(device.driver, device.target.processors, device.replays)
 
 
-def _load(code: bytes, device: Device) -> Function:
-    return hal.Program(hal.open_module(code), _open(device)).function("trial")
+def _load(code: bytes, device: Device, entry: str = _ENTRY) -> Function:
+    module = hal.open_module(code)
+    name = min((each for each in module.function_names if each.startswith(entry)), key=len)
+    return hal.Program(module, _open(device)).function(name)
 
 
 def _recorded(code: bytes, device: Device, arguments: Sequence[list[object]], repeats: int) -> Function:

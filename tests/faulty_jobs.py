@@ -9,7 +9,7 @@ from worker_jobs import misbehave
 from korch.dialects.kernel import Store
 from korch.dialects.scalar import const, rebuild, transform
 from korch.passes.codegen.cpu import VectorGenerator
-from korch.pipeline.trial import build, run
+from korch.pipeline.trial import Build, build_together, run
 
 COLUMNS = {
     "skipped tile": 35,
@@ -29,9 +29,8 @@ _CHANGES = {
 _executable = VectorGenerator.executable
 
 
-def fault_of(job):
-    kernel = getattr(job, "kernel", None)
-    return next((name for name, size in COLUMNS.items() if kernel and kernel.outputs[0].shape[-1] % size == 0), None)
+def fault_of(kernel):
+    return next((name for name, size in COLUMNS.items() if kernel.outputs[0].shape[-1] % size == 0), None)
 
 
 def _spoiled(fault, generator, kernel, config, symbol):
@@ -46,14 +45,18 @@ def _spoiled(fault, generator, kernel, config, symbol):
     return re.sub(r"dense<\[true[^]]*\]>", "dense<true>", text) if fault == "store out of bounds" else text
 
 
-def faulty_build(job):
-    with mock.patch.object(VectorGenerator, "executable", lambda *args: _spoiled(fault_of(job), *args)):
-        if job.implementation.generator == "vector" and fault_of(job) in ("hang", "be killed"):
-            misbehave(fault_of(job))
-        return build(job)
+def stalls_the_compiler(job, faults=("hang", "be killed")):
+    return isinstance(job, Build) and job.implementation.generator == "vector" and fault_of(job.kernel) in faults
+
+
+def faulty_build(jobs):
+    with mock.patch.object(VectorGenerator, "executable", lambda *args: _spoiled(fault_of(args[1]), *args)):
+        for job in filter(stalls_the_compiler, jobs):
+            misbehave(fault_of(job.kernel))
+        return build_together(jobs)
 
 
 def faulty_run(job):
-    if fault_of(job) == "crash" and b"korch_map" in job.code:
+    if fault_of(job.kernel) == "crash" and b"_dispatch_0" not in job.code:
         misbehave("crash")
     return run(job)

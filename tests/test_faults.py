@@ -49,11 +49,11 @@ def survivor(tmp_path_factory):
     model = make_model("\n".join(nodes), inputs, [f"y{size}" for size in COLUMNS.values()], {"pads": PADS})
 
     def impatient(worker, function, job, timeout_s, *rest, run=WorkerProcess.run):
-        hangs = faulty_jobs.fault_of(job) == "hang" and "vector" in str(getattr(job, "implementation", ""))
+        hangs = isinstance(job, list) and any(faulty_jobs.stalls_the_compiler(each, ["hang"]) for each in job)
         return run(worker, function, job, 0.5 if hangs else timeout_s, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trial, "build", faulty_jobs.faulty_build)
+        patch.setattr(trial, "build_together", faulty_jobs.faulty_build)
         patch.setattr(trial, "run", faulty_jobs.faulty_run)
         patch.setattr(WorkerProcess, "run", impatient)
         patch.setattr(Contest, "times_us", lambda *_: {"korch": 1.0, "stock": 2.0})
