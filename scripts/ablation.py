@@ -41,6 +41,8 @@ from korch.pipeline.scratch import reserve_scratch
 from korch.pipeline.timing import take_turns
 from korch.pipeline.tuner import Settings, Tuner, no_progress, open_tuner
 
+_SHIPPED = "shipped"  # What benchmark_cpu.py made of the model, if it ran in the same folder.
+
 
 @dataclass(frozen=True)
 class Step:
@@ -61,8 +63,8 @@ def steps(ours: Generator) -> list[Step]:
         Step("blp", "+ the BLP in place of greed", LayOut(), IdentifyWithoutRecomputation(), select, "fission"),
         Step("recomputation", "+ recomputation", LayOut(), Identify(), select, "blp"),
         Step("rewrites", "+ rewrites", Rewrite(), Identify(), select, "recomputation"),
-        # Packed weights only hinder IREE's generator.
-        Step("iree", "IREE's generator", Rewrite("channels-last"), Identify(), stock, "recomputation"),
+        # IREE's generator is faster on the layouts that the model came with.
+        Step("iree", "IREE's generator", Rewrite(""), Identify(), stock, "recomputation"),
     ]
 
 
@@ -145,22 +147,27 @@ def ablate(name: str, chosen: Sequence[Step], tuner: Tuner, options: argparse.Na
             print(f"{name}, {step.name}: built in {time.monotonic() - start:.0f} s", file=sys.stderr)
         results[step.name] = json.loads(saved.read_text())
         calls[step.name] = partial(korch.load(vmfb).run, model.samples)
+    shipped = options.folder / f"{name}.vmfb"
+    if shipped.exists():
+        results[_SHIPPED] = json.loads(shipped.with_suffix(".json").read_text())
+        calls[_SHIPPED] = partial(korch.load(shipped).run, model.samples)
     return {step: results[step] | {"us": each.median_us} for step, each in take_turns(calls, options.seconds).items()}
 
 
 def print_table(chosen: Sequence[Step], results: dict[str, dict]) -> None:
     print("| step | kernels | recomputed primitives | ms | gain | error |\n| --- | --- | --- | --- | --- | --- |")
-    for step in chosen:
-        if result := results.get(step.name):
-            gain = f"{results[step.against]['us'] / result['us']:.2f}x" if step.against in results else ""
-            counts = f"{len(result['kernels'])} | {result['recomputed']}"
-            print(f"| {step.title} | {counts} | {result['us'] / 1e3:.2f} | {gain} | {result['error']:.0e} |")
+    rows = [(step.name, step.title, step.against) for step in chosen]
+    for name, title, against in [*rows, (_SHIPPED, "`korch optimize`, with its own budget", "rewrites")]:
+        if result := results.get(name):
+            gain = f"{results[against]['us'] / result['us']:.2f}x" if against in results else ""
+            counts = f"{len(result['kernels'])} | {result.get('recomputed', '')}"
+            print(f"| {title} | {counts} | {result['us'] / 1e3:.2f} | {gain} | {result['error']:.0e} |")
 
 
-def print_kernels(results: dict[str, dict]) -> None:
-    for step, result in results.items():
-        print(f"\n{step}:\n")
-        for number, kernel in enumerate(result["kernels"], 1):
+def print_kernels(chosen: Sequence[Step], results: dict[str, dict]) -> None:
+    for step in (each for each in chosen if each.name in results):
+        print(f"\n{step.title}:\n")
+        for number, kernel in enumerate(results[step.name]["kernels"], 1):
             print(f"{number}. {', '.join(kernel['primitives'])}: {kernel['us']:.0f} us")
 
 
@@ -182,11 +189,11 @@ def main() -> int:
     with open_tuner(device, Settings(cache=options.cache)) as tuner:
         for name in options.names:
             results = ablate(name, chosen, tuner, options)
-            failures += len(chosen) - len(results)
+            failures += sum(step.name not in results for step in chosen)
             print(f"\n### {name}\n")
             print_table(chosen, results)
             if name in CASES:
-                print_kernels(results)
+                print_kernels(chosen, results)
     return 1 if failures else 0
 
 
