@@ -3,16 +3,15 @@
 import inspect
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from korch.dialects.errors import KorchError
 from korch.pipeline.optimize import optimize
-from korch.pipeline.runtime import Module
-from korch.pipeline.torch_module import refuse_gradients
-from korch.pipeline.torch_weights import WatchedWeight, own_memory
+from korch.pipeline.torch_module import TorchModule, refuse_gradients
+from korch.pipeline.torch_weights import WatchedWeights, own_memory
 
 
 class _Frozen(torch.nn.Module):
@@ -36,8 +35,8 @@ class _Frozen(torch.nn.Module):
 
 @dataclass(frozen=True)
 class _Variant:
-    module: Module
-    weights: Mapping[int, WatchedWeight]
+    module: TorchModule
+    weights: WatchedWeights
 
 
 class CompiledGraph:
@@ -59,29 +58,21 @@ class CompiledGraph:
     def __call__(self, *args: Any) -> Any:
         refuse_gradients(args)
         numbers = {place: _number(args[place]) for place in self._numbers}
-        inputs = [args[place] for place in self._inputs]
-        key = (
-            *map(repr, numbers.values()),
-            *(each.shape for each in inputs),
-            *((id(args[place]), args[place].shape) for place in self._weights),
-        )
+        inputs, weights = [args[place] for place in self._inputs], [args[place] for place in self._weights]
+        key = (*map(repr, numbers.values()), *(each.shape for each in inputs), *map(id, weights))
         variant = self._variants.get(key)
-        if variant is None or not all(each.is_unchanged(args[place]) for place, each in variant.weights.items()):
-            variant = self._optimize(key, args, numbers)
-        return variant.module(*inputs)
+        if variant is None or not variant.weights.are_unchanged(weights):
+            self._variants = {
+                other: each for other, each in self._variants.items() if other != key and each.weights.are_alive
+            }
+            variant = self._variants[key] = self._optimize(inputs, weights, numbers)
+        return variant.module.on_tensors(inputs)
 
-    def _optimize(self, key: Hashable, args: Sequence[Any], numbers: Mapping[int, Any]) -> _Variant:
-        self._variants = {
-            other: variant
-            for other, variant in self._variants.items()
-            if other != key and all(each.is_alive for each in variant.weights.values())
-        }
-        own_memory([args[place] for place in self._weights])
-        weights = {place: WatchedWeight(args[place]) for place in self._weights}
-        frozen = _Frozen(self._graph, numbers, {place: each.frozen for place, each in weights.items()})
-        module = optimize(frozen, [args[place] for place in self._inputs], **self._options)
-        self._variants[key] = _Variant(module, weights)
-        return self._variants[key]
+    def _optimize(self, inputs: list[torch.Tensor], weights: list[torch.Tensor], numbers: dict[int, Any]) -> _Variant:
+        own_memory(weights)
+        watched = WatchedWeights(weights)
+        frozen = _Frozen(self._graph, numbers, dict(zip(self._weights, watched.frozen)))
+        return _Variant(cast(TorchModule, optimize(frozen, inputs, **self._options)), watched)
 
 
 def _is_weight(node: torch.fx.Node, example: torch.Tensor) -> bool:

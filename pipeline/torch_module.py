@@ -1,6 +1,6 @@
 """`korch.optimize` for PyTorch: the result is called as the model is, with tensors in and out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -29,9 +29,12 @@ class TorchModule(Optimized):
         if not tensors and self.inputs:
             return super().__call__(*args, **kwargs)
         refuse_gradients(tensors)
-        given = self._arguments.tensors(args, kwargs)
+        return self.on_tensors(self._arguments.tensors(args, kwargs))
+
+    def on_tensors(self, given: Sequence[Any]) -> Any:
+        """The model's result for the module's inputs in order."""
         if self.is_resident(given):
             return self._results.rebuild(self.run(given))
         outputs = self.run([to_numpy(each) if isinstance(each, torch.Tensor) else each for each in given])
-        device = tensors[0].device if tensors else "cpu"
+        device = next((each.device for each in given if isinstance(each, torch.Tensor)), "cpu")
         return self._results.rebuild([to_torch(output).to(device) for output in outputs])

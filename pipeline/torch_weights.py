@@ -4,6 +4,7 @@ import contextlib
 import re
 import weakref
 from collections.abc import Sequence
+from itertools import repeat
 from pathlib import Path
 
 import torch
@@ -22,42 +23,51 @@ def own_memory(tensors: Sequence[torch.Tensor]) -> None:
                 tensor.data = tensor.data.clone()
 
 
-class WatchedWeight:
+class WatchedWeights:
     """A tensor's `_version` misses writes through `.data`, so this uses the copy-on-write flag of its storage.
 
     With no second owner the flag costs no copy, and PyTorch clears it whenever it hands out a pointer to write with.
     Some reads clear it too, and memory shared with NumPy has no such flag. Then the values are compared.
     """
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = weakref.ref(tensor)
-        self.frozen = tensor.detach().clone()
-        self._mark(tensor)
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors = list(map(weakref.ref, tensors))
+        self.frozen = [tensor.detach().clone() for tensor in tensors]
+        self._mark(tensors)
 
     @property
-    def is_alive(self) -> bool:
-        return self._tensor() is not None
+    def are_alive(self) -> bool:
+        return all(each() is not None for each in self._tensors)
 
-    def _mark(self, tensor: torch.Tensor) -> None:
-        storage = tensor.untyped_storage()
-        if storage.resizable() and not storage.is_shared() and not torch._C._is_cow_tensor(tensor):
-            with contextlib.suppress(RuntimeError):  # Its allocator is not PyTorch's own.
-                torch._lazy_clone(tensor.detach())
-            setattr(storage, _TOKEN, object())
-        self._state = _state(tensor)
+    def _mark(self, tensors: Sequence[torch.Tensor]) -> None:
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            if storage.resizable() and not storage.is_shared() and not torch._C._is_cow_tensor(tensor):
+                with contextlib.suppress(RuntimeError):  # Its allocator is not PyTorch's own.
+                    torch._lazy_clone(tensor.detach())
+                setattr(storage, _TOKEN, object())
+        # One that cannot be watched gets a state that it never has, and so is compared at each call.
+        self._states = [state if all(state[:3]) else None for state in _states(tensors)]
 
-    def is_unchanged(self, tensor: torch.Tensor) -> bool:
-        is_watched = torch._C._is_cow_tensor(tensor) and tensor.untyped_storage().resizable()
-        if is_watched and self._state[0] is not None and _state(tensor) == self._state:
+    def are_unchanged(self, tensors: Sequence[torch.Tensor]) -> bool:
+        states = _states(tensors)
+        if states == self._states:
             return True
-        is_same = torch.equal(_bytes(tensor), _bytes(self.frozen))
-        if is_same:
-            self._mark(tensor)
-        return is_same
+        for tensor, frozen, now, before in zip(tensors, self.frozen, states, self._states):
+            if now != before and (tensor.shape != frozen.shape or not torch.equal(_bytes(tensor), _bytes(frozen))):
+                return False
+        self._mark(tensors)
+        return True
 
 
-def _state(tensor: torch.Tensor) -> tuple[object, ...]:
-    return getattr(tensor.untyped_storage(), _TOKEN, None), tensor.storage_offset(), tensor.stride()
+def _states(tensors: Sequence[torch.Tensor]) -> list[tuple[object, ...]]:
+    """This runs at each call, for hundreds of weights, so its loops are those of `map`."""
+    storages = list(map(torch.Tensor.untyped_storage, tensors))
+    tokens = map(getattr, storages, repeat(_TOKEN), repeat(None))
+    layouts = (map(each, tensors) for each in (torch.Tensor.storage_offset, torch.Tensor.stride, torch.Tensor.size))
+    return list(
+        zip(tokens, map(torch._C._is_cow_tensor, tensors), map(torch.UntypedStorage.resizable, storages), *layouts)
+    )
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from korch.dialects.errors import KorchError
 from korch.pipeline import torch_backend
 from korch.pipeline.frontends import load_model
 from korch.pipeline.frontends.pytorch.call import Call
-from korch.pipeline.torch_weights import WatchedWeight, own_memory
+from korch.pipeline.torch_weights import WatchedWeights, own_memory
 
 
 @pytest.fixture
@@ -163,13 +163,13 @@ def test_any_write_to_a_weight_is_noticed(memory, tmp_path):
     }
     weight = nn.Parameter(makers[memory]())
     own_memory([weight])
-    first = WatchedWeight(weight)
+    first = WatchedWeights([weight])
     assert torch._C._is_cow_tensor(weight) == (memory != "numpy")
-    assert first.is_unchanged(weight)
+    assert first.are_unchanged([weight])
     (array if memory == "numpy" else weight.data)[3] = 2
-    second = WatchedWeight(weight)
-    assert not first.is_unchanged(weight)
-    assert second.is_unchanged(weight)
+    second = WatchedWeights([weight])
+    assert not first.are_unchanged([weight])
+    assert second.are_unchanged([weight])
 
 
 @pytest.mark.parametrize(

@@ -86,11 +86,16 @@ class Results:
         return tuple(found.values())
 
     def rebuild(self, tensors: Sequence[torch.Tensor]) -> Any:
-        class Inserter(pickle.Unpickler):
-            def persistent_load(self, place: int) -> torch.Tensor:
-                return tensors[place]
+        return _Inserter(self._template, tensors).load()
 
-        return Inserter(io.BytesIO(self._template)).load()
+
+class _Inserter(pickle.Unpickler):
+    def __init__(self, template: bytes, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(template))
+        self._tensors = tensors
+
+    def persistent_load(self, place: int) -> torch.Tensor:
+        return self._tensors[place]
 
 
 class Call(torch.nn.Module):
