@@ -11,6 +11,7 @@ from typing import Any
 from korch.passes.codegen.generator import Implementation
 from korch.passes.tuning.cost_model import CostModel, Sample, family_of
 from korch.passes.tuning.features import ESTIMATE
+from korch.passes.tuning.predictor import Network, Predictor
 from korch.pipeline.cache import Cache, Row
 from korch.pipeline.devices import Device
 from korch.pipeline.measure import compiler_version
@@ -32,6 +33,11 @@ def _shipped(name: str) -> Any:
 @cache
 def shipped_cost_model() -> CostModel:
     return CostModel(_shipped(COST_MODEL_FILE))
+
+
+@cache
+def shipped_predictor() -> Predictor:
+    return Predictor({family: Network(**weights) for family, weights in _shipped(PREDICTOR_FILE).items()})
 
 
 def samples_of(rows: Iterable[Row]) -> Iterator[Sample]:

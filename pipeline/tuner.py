@@ -22,7 +22,7 @@ from korch.passes.selection.select import Decision, Select
 from korch.passes.tuning.cost_model import CostModel
 from korch.pipeline.cache import Cache
 from korch.pipeline.devices import Device
-from korch.pipeline.learning import cost_model_for_search, fit_cost_model
+from korch.pipeline.learning import cost_model_for_search, fit_cost_model, shipped_predictor
 from korch.pipeline.measure import DeviceOracle, Progress
 from korch.pipeline.passes import PASSES, run_passes
 from korch.pipeline.plan import Plan, PlanOracle, left_to_iree, make_plan
@@ -97,6 +97,8 @@ class Tuner:
 
     def _teach(self, oracle: Oracle, module: ir.Operation) -> None:
         """Give the oracle the learned models, once the module's candidates are known."""
+        if oracle.measures and "predictor" not in self.settings.without:
+            oracle.predictor = shipped_predictor()
         if "cost-model" in self.settings.without:
             return
         if oracle.measures:

@@ -8,6 +8,7 @@ from korch.dialects.kernel import Kernel
 from korch.passes.candidates.growth import Candidate
 from korch.passes.codegen.generator import Config, Generator, Implementation
 from korch.passes.tuning.cost_model import CostModel
+from korch.passes.tuning.predictor import Predictor
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Oracle:
 
     measures: ClassVar[bool] = False
     cost_model: CostModel = CostModel()
+    predictor: Predictor = Predictor()
 
     def admits(self, candidate: Candidate) -> bool:
         return True
@@ -41,7 +43,11 @@ class Oracle:
         return self.cost_model.estimate_us(kernel, generator)
 
     def seeds(self, kernel: Kernel, generator: Generator) -> list[Config]:
-        return generator.seeds(kernel)
+        return self.predictor.seeds(kernel, generator)
+
+    @property
+    def has_time_to_spare(self) -> bool:
+        return False
 
     def measure(self, trials: Sequence[Trial], *, optional: bool) -> list[Outcome | None]:
         """An outcome for each trial. If they are `optional`, those for which time ran out give None."""

@@ -15,8 +15,11 @@ ESTIMATE = "estimate_us"  # The generator's own. Sizes, unlike it, are given as 
 def features(kernel: Kernel, generator: Generator, config: Config) -> dict[str, float]:
     if kernel.form == "group":  # Its latency is its members' doing, and they are learned from apart.
         return {}
-    parameters = {f"config_{name}": _log(value) for name, value in config.items()}
-    return _of_kernel(kernel, generator) | parameters
+    return _of_kernel(kernel, generator) | config_features(config)
+
+
+def config_features(config: Config) -> dict[str, float]:
+    return {f"config_{name}": _log(value) for name, value in config.items()}
 
 
 @lru_cache(maxsize=1 << 15)
