@@ -157,10 +157,37 @@ def copy(device: rt.HalDevice, source: rt.HalBufferView, target: rt.HalBufferVie
 
 def share(device: rt.HalDevice, array: np.ndarray) -> rt.HalBufferView:
     """A contiguous array as a buffer of a CPU device: its own memory where that is aligned, or else a copy."""
-    if not array.flags.writeable or address_of(array) % ALIGNMENT:
+    if not _can_be_shared(array):
         return upload(device, array)
     buffer = device.allocator.import_host_allocation(array.reshape(-1).view(_BYTE), _HOST_MEMORY, _HOST_USAGE)
     return rt.HalBufferView(buffer, array.shape, element_type(array.dtype))
+
+
+def _can_be_shared(array: np.ndarray) -> bool:
+    return array.flags.writeable and not address_of(array) % ALIGNMENT
+
+
+class Staging:
+    """Memory for inputs that cannot be shared, kept from call to call. New pages would cost more than the copy."""
+
+    def __init__(self, device: rt.HalDevice) -> None:
+        self._device = device
+        self._kept: dict[int, tuple[np.ndarray, rt.HalBufferView]] = {}
+
+    def share(self, arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[rt.HalBufferView]]:
+        """The arrays that the device will read, and their buffers. Both hold until the next call."""
+        pairs = [
+            (array, share(self._device, array)) if _can_be_shared(array) else self._copied(place, array)
+            for place, array in enumerate(arrays)
+        ]
+        return [array for array, _ in pairs], [view for _, view in pairs]
+
+    def _copied(self, place: int, array: np.ndarray) -> tuple[np.ndarray, rt.HalBufferView]:
+        if place not in self._kept or self._kept[place][0].shape != array.shape:
+            memory = aligned_empty(array.shape, array.dtype)
+            self._kept[place] = memory, share(self._device, memory)
+        np.copyto(self._kept[place][0], array)
+        return self._kept[place]
 
 
 def mapped(view: rt.HalBufferView, dtype: np.dtype) -> np.ndarray:

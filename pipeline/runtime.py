@@ -149,9 +149,12 @@ class Module:
             raise KorchError(f"the module does not load on this device: {hal.status_message(error)}") from error
         types = [spec.dtype for spec in self.outputs]
 
+        staging, lock = hal.Staging(device), threading.Lock()
+
         def run_on_host(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-            results = invoke([hal.share(device, array) for array in arrays])
-            return _unshared([hal.mapped(view, dtype) for view, dtype in zip(results, types)], arrays)
+            with lock:
+                held, views = staging.share(arrays)
+                return _unshared([hal.mapped(view, dtype) for view, dtype in zip(invoke(views), types)], held)
 
         def run_on_device(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
             with using(self.signature.driver):
