@@ -27,6 +27,7 @@ Progress = Callable[[str, int, int], None]
 
 _COMPILE_LIMIT_S = 90
 _RUN_LIMIT_S = 60
+_SPARE_S = 200  # No less than the default budget, under which a second run measures nothing.
 _COMPILED_TOGETHER = 6
 # Timed alone on a CPU, a kernel finds its tensors where it left them. In a model another core has often had them since.
 _HANDOVER_US_PER_BYTE = 8e-6
@@ -66,6 +67,10 @@ class DeviceOracle(Oracle):
             for index, outcome in zip(batch, self._try([trials[index] for index in batch], optional)):
                 outcomes[index] = outcome
         return outcomes
+
+    @property
+    def has_time_to_spare(self) -> bool:
+        return self._deadline - time.monotonic() > _SPARE_S
 
     def _is_late(self, optional: bool) -> bool:
         return optional and time.monotonic() > self._deadline

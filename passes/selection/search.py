@@ -16,6 +16,7 @@ from korch.passes.selection.tuning import tune
 
 # Rounds, and the factor on the estimates of what is not measured yet. Lasting optimism would never stop.
 _PHASES = ((6, 1.0), (2, 0.85))
+_DEEPER_PHASES = ((4, 0.75), (4, 0.6), (4, 0.45))  # For a budget that is larger than usual.
 _STOCK_SHARE = 0.02  # Of the plan's time: a kernel above it that misses its estimate is offered to other generators.
 _SOLVER_SECONDS = 5.0
 
@@ -51,13 +52,17 @@ class Search:
             if self._is_measured_plan_possible():
                 break
         if ledger.oracle.measures:
-            self._explore()
+            self._explore(_PHASES)
             self._second_opinions()
             tune(ledger, self._uses(), descends=droplet)
+        for phase in _DEEPER_PHASES:
+            if ledger.oracle.has_time_to_spare:
+                self._explore([phase])
+                tune(ledger, self._uses(), descends=droplet, is_thorough=True)
         return select(self.options(math.inf), self.results, solver=solver, time_limit_s=_SOLVER_SECONDS)
 
-    def _explore(self) -> None:
-        for rounds, hope in _PHASES:
+    def _explore(self, phases: Sequence[tuple[int, float]]) -> None:
+        for rounds, hope in phases:
             for _ in range(rounds):
                 if not (missing := self._unmeasured(hope)):
                     break

@@ -12,15 +12,17 @@ from korch.passes.tuning.droplet import DropletSearch, Timing
 # Trials are dealt out by share of the plan's time: one for each of these, up to a limit.
 _SHARE_PER_TRIAL = 0.005
 _MAX_TRIALS = 14
+_THOROUGH = 10  # Times as many.
 
 
-def tune(ledger: Ledger, uses: Mapping[Kernel, int], descends: bool = True) -> None:
+def tune(ledger: Ledger, uses: Mapping[Kernel, int], descends: bool = True, is_thorough: bool = False) -> None:
     """Unless it `descends`, only each kernel's seeds are tried."""
     weights = {kernel: ledger.best[kernel][1] * count for kernel, count in uses.items()}
     total_us = sum(weights.values())
     allowances, searches = {}, {}
     for kernel in sorted(weights, key=weights.__getitem__, reverse=True):
-        if allowance := min(_MAX_TRIALS, int(weights[kernel] / total_us / _SHARE_PER_TRIAL)):
+        share = weights[kernel] / total_us
+        if allowance := int(min(_MAX_TRIALS, share / _SHARE_PER_TRIAL) * (_THOROUGH if is_thorough else 1)):
             allowances[kernel], searches[kernel] = allowance, _search_from_best(ledger, kernel)
 
     while True:
