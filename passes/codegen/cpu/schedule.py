@@ -228,7 +228,7 @@ def _cycles(
                 cost = width * (2 if expr in targets else 1)
         elif expr.op in ("min", "max", "within") or (expr.op in ("floordiv", "mod") and is_inner and not is_vector):
             cost = 1.5 * (is_inner or not is_vector)
-        if skips_pad and is_inner and _is_edge_test(expr):
+        if skips_pad and is_inner and _is_edge_test(expr, stage):
             continue
         if not cost or (expr.op == "select" and expr.args[0].vars.intersection(unrolled)):
             continue
@@ -245,5 +245,7 @@ def _cycles(
     return total
 
 
-def _is_edge_test(expr: Expr) -> bool:
-    return expr.op in TESTS or (expr.op in ("select", "andi") and _is_edge_test(expr.args[0]))
+def _is_edge_test(expr: Expr, stage: Stage) -> bool:
+    if expr.op in ("select", "andi"):
+        return _is_edge_test(expr.args[0], stage)
+    return expr.op in TESTS and not expr.vars.isdisjoint(stage.axes)  # A concat's test has only a channel in it.
