@@ -12,6 +12,7 @@ import torchvision
 import transformers as hf
 from huggingface_hub import hf_hub_download
 from torch import nn
+from transformers.models.speech_to_text.modeling_speech_to_text import Speech2TextEncoder
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 from zoo.blocks import FirstOutput
 from zoo.candy import candy
@@ -78,6 +79,10 @@ RECIPES = {
     "wav2vec2": Recipe(lambda: FirstOutput(hf.Wav2Vec2Model(hf.Wav2Vec2Config())), (32000,)),
     "distilgpt2": _language(lambda: hf.GPT2Model(hf.GPT2Config(n_layer=6)), tokens=77, use_cache=False),
     "distilbert": _language(lambda: hf.DistilBertModel(hf.DistilBertConfig()), tokens=53, batch=3),
+    "mobilenet_v2": _timm("mobilenetv2_100"),
+    "convnextv2_pico": _timm("convnextv2_pico"),
+    "speech2text": Recipe(lambda: FirstOutput(Speech2TextEncoder(hf.Speech2TextConfig())), (583, 80)),
+    "electra": _language(lambda: hf.ElectraModel(hf.ElectraConfig()), tokens=91, batch=2),
 }
 NAMES = (*RECIPES, "minilm")
 
@@ -117,7 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(NAMES)}")
-    parser.add_argument("--batch", type=int, help="default: 4 for resnet18, 3 for distilbert, and otherwise 1")
+    parser.add_argument("--batch", type=int, help="default: 1, or the small batch that a model's recipe gives")
     parser.add_argument("--pretrained", action="store_true", help="give resnet50 the weights of microsoft/resnet-50")
     arguments = parser.parse_args()
     if unknown := sorted(set(arguments.names) - set(NAMES)):
