@@ -27,7 +27,7 @@ Progress = Callable[[str, int, int], None]
 
 _COMPILE_LIMIT_S = 90
 _RUN_LIMIT_S = 60
-_SPARE_S = 200  # No less than the default budget, under which a second run measures nothing.
+_SPARE_S = 200  # No less than the default budget, so that a faster second run searches no deeper.
 _COMPILED_TOGETHER = 6
 # Timed alone on a CPU, a kernel finds its tensors where it left them. In a model another core has often had them since.
 _HANDOVER_US_PER_BYTE = 8e-6
