@@ -124,14 +124,15 @@ def test_a_second_search_measures_nothing_however_the_cache_has_grown(tmp_path, 
 
     monkeypatch.setattr(measure.DeviceOracle, "_try", pretend)
     first = lower(model, tmp_path / "grown")
-    assert tried
+    expected_us = tried[0].expected_us
     tried.clear()
     for name in ("grown", "new"):
         with Cache(tmp_path / name) as cache:
             cache.merge(rows_of_a_slow_device(find_device("cpu"), 1000))
     assert lower(model, tmp_path / "grown") == first
     assert not tried
-    assert lower(model, tmp_path / "new")["trials"] != first["trials"]  # Those rows do steer a search that is new.
+    lower(model, tmp_path / "new")
+    assert tried[0].expected_us > 100 * expected_us  # Those rows do steer a search that is new.
 
 
 @pytest.mark.parametrize("without", ["tuning", ["droplet", "cost_model"]])
