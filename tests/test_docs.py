@@ -35,6 +35,9 @@ LEFT_OUT = {
     "scripts/ablation.py": "it takes minutes",
     "scripts/benchmark_cpu.py": "it takes minutes",
     "scripts/chart.py": "it needs the benchmark's results",
+    "scripts/compare_searches.py": "it needs a table that takes minutes",
+    "scripts/train_": "it needs measurements that take minutes",
+    "scripts/tuning_": "it takes minutes",
     "scripts/onnx_node_tests.py": "it takes minutes",
 }
 TOOLS = "korch", "iree-", "pip ", "python ", "scripts/"
