@@ -65,6 +65,12 @@ def test_with_no_data_for_a_gpu_its_analytic_estimate_stands():
         assert all(map(math.isfinite, features(kernel, generator, generator.seeds(kernel)[0]).values()))
 
 
+def test_a_generator_that_was_not_measured_gets_the_correction_of_ours():
+    kernel, stock = squares(4096), generators(Target())["iree"]
+    slow = CostModel({"cpu:vector": [math.log(20)]})
+    assert slow.estimate_us(kernel, stock) == pytest.approx(20 * stock.estimate_us(kernel))
+
+
 def test_the_shipped_model_asks_only_for_features_that_exist():
     def names(tree):
         return {tree[0], *names(tree[2]), *names(tree[3])} if isinstance(tree, list) else set()

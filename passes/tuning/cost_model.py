@@ -3,11 +3,14 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from korch.dialects.errors import Unsupported
 from korch.dialects.kernel import Kernel
 from korch.passes.codegen.generator import Generator
+from korch.passes.codegen.registry import own_generator
 from korch.passes.tuning.features import ESTIMATE, features
 
 # As in JSON: a value, or [feature, threshold, the tree for up to the threshold, the tree for above it].
@@ -35,22 +38,27 @@ class Sample(NamedTuple):
 
 
 def family_of(backend: str, generator: str) -> str:
-    """What is learned of one generator says nothing of another."""
+    """Each has a model of its own."""
     return f"{backend}:{generator}"
 
 
 @dataclass(frozen=True)
 class CostModel:
-    """For a family with no trees, the generator's estimate stands."""
+    """For a backend with no trees, the generator's estimate stands."""
 
     trees: Mapping[str, Sequence[Tree]] = field(default_factory=dict)
 
     def estimate_us(self, kernel: Kernel, generator: Generator) -> float:
         """Of the generator's first seed."""
         family = family_of(generator.target.backend, generator.name)
-        if family not in self.trees:
-            return generator.estimate_us(kernel)
-        return self.predict_us(family, features(kernel, generator, generator.seeds(kernel)[0]))
+        if family in self.trees:
+            return self.predict_us(family, features(kernel, generator, generator.seeds(kernel)[0]))
+        estimate_us, ours = generator.estimate_us(kernel), own_generator(generator.target, kernel)
+        if family_of(ours.target.backend, ours.name) in self.trees:
+            # On a slow device, a generator must not look better than ours just because it was seldom measured.
+            with suppress(Unsupported):
+                estimate_us *= self.estimate_us(kernel, ours) / ours.estimate_us(kernel)
+        return estimate_us
 
     def predict_us(self, family: str, described: Mapping[str, float]) -> float:
         log_ratio = 0.0
