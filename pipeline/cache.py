@@ -89,11 +89,6 @@ class Cache:
     def put(self, key: str, implementation: str, device: str, compiler: str, measurement: Measurement) -> None:
         self._insert("REPLACE", [Row(key, implementation, device, compiler, measurement)])
 
-    def for_kernel(self, key: str, device: str, compiler: str) -> dict[str, Measurement]:
-        """Each measured implementation of one kernel."""
-        rows = self._rows("key = ? AND device = ? AND compiler = ?", key, device, compiler)
-        return {row.implementation: row.measurement for row in rows}
-
     def newest(self, device: str, compiler: str, count: int) -> list[Row]:
         return self._rows("device = ? AND compiler = ? ORDER BY stored_at DESC LIMIT ?", device, compiler, count)
 

@@ -155,7 +155,7 @@ class DeviceOracle(Oracle):
 
 
 def _batches(builds: Sequence[worker.Build]) -> list[list[worker.Build]]:
-    """Half of a small module's compile time is the same whatever it holds. IREE's own generator may hang, so not that."""
+    """Half of a small module's compile time is the same whatever it holds. IREE's generator may hang: it goes alone."""
     alike: dict[object, list[worker.Build]] = defaultdict(list)
     for build in builds:
         goes_alone = build.device.replays or build.implementation.generator == StockGenerator.name

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import onnx
 from baselines import FuseGreedily, IdentifyWithoutRecomputation, LayOut
+from tables import table
 from zoo.cases import CASES
 
 import korch
@@ -154,14 +155,14 @@ def ablate(name: str, chosen: Sequence[Step], tuner: Tuner, options: argparse.Na
     return {step: results[step] | {"us": each.median_us} for step, each in take_turns(calls, options.seconds).items()}
 
 
-def print_table(chosen: Sequence[Step], results: dict[str, dict]) -> None:
-    print("| step | kernels | recomputed primitives | ms | gain | error |\n| --- | --- | --- | --- | --- | --- |")
-    rows = [(step.name, step.title, step.against) for step in chosen]
-    for name, title, against in [*rows, (_SHIPPED, "`korch optimize`, with its own budget", "rewrites")]:
+def print_steps(chosen: Sequence[Step], results: dict[str, dict]) -> None:
+    known, rows = [(step.name, step.title, step.against) for step in chosen], []
+    for name, title, against in [*known, (_SHIPPED, "`korch optimize`, with its own budget", "rewrites")]:
         if result := results.get(name):
             gain = f"{results[against]['us'] / result['us']:.2f}x" if against in results else ""
-            counts = f"{len(result['kernels'])} | {result.get('recomputed', '')}"
-            print(f"| {title} | {counts} | {result['us'] / 1e3:.2f} | {gain} | {result['error']:.0e} |")
+            counts = len(result["kernels"]), result.get("recomputed", "")
+            rows.append([title, *counts, f"{result['us'] / 1e3:.2f}", gain, f"{result['error']:.0e}"])
+    print(table(["step", "kernels", "recomputed primitives", "ms", "gain", "error"], rows))
 
 
 def print_kernels(chosen: Sequence[Step], results: dict[str, dict]) -> None:
@@ -191,7 +192,7 @@ def main() -> int:
             results = ablate(name, chosen, tuner, options)
             failures += sum(step.name not in results for step in chosen)
             print(f"\n### {name}\n")
-            print_table(chosen, results)
+            print_steps(chosen, results)
             if name in CASES:
                 print_kernels(chosen, results)
     return 1 if failures else 0

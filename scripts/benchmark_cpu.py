@@ -19,6 +19,7 @@ import psutil
 import torch
 import transformers
 from cpu_peak import peak_gflops
+from tables import table
 
 import korch
 from korch.pipeline.bench import BEST_STOCK, OURS, STOCK, bench
@@ -113,12 +114,6 @@ def measure(name: str, folder: Path, with_stock: bool, seconds: float) -> dict:
     }
 
 
-def print_table(header: list[str], rows: list[list[str]]) -> None:
-    for cells in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(cells)} |")
-    print()
-
-
 def print_tables(results: list[dict]) -> None:
     rivals = [OURS, PEER, PYTORCH, STOCK, BEST_STOCK]
     speedups = [result["ms"][PEER] / result["ms"][OURS] for result in results]
@@ -134,15 +129,15 @@ def print_tables(results: list[dict]) -> None:
         ]
         for result, speedup in zip(results, speedups)
     ]
-    print_table(["model", *rivals, f"against {PEER}", "error"], times)
+    print(table(["model", *rivals, f"against {PEER}", "error"], times))
     print(f"Geometric mean against {PEER}: {statistics.geometric_mean(speedups):.2f}x\n")
     counts = ["primitives", "candidates", "trials", "kernels", "cold_s", "warm_s", "tuning_mb"]
     costs = [
         [result["name"], *(f"{value:.0f}" for value in (*map(result.get, counts), *result["running_mb"].values()))]
         for result in results
     ]
-    print_table(["model", "hottest kernels"], [[result["name"], result["hottest"]] for result in results])
-    print_table(["model", *counts, *(f"{rival} running_mb" for rival in RUNNERS)], costs)
+    print(table(["model", "hottest kernels"], [[result["name"], result["hottest"]] for result in results]))
+    print(table(["model", *counts, *(f"{rival} running_mb" for rival in RUNNERS)], costs))
 
 
 def main() -> None:

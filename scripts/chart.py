@@ -8,22 +8,26 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
-DEVELOPED_ON = "minilm", "resnet50", "candy", "segformer"
+DEVELOPED_ON = "minilm", "resnet50", "candy", "segformer", "yolox_nano", "efficientvit"
 TITLES = {
     "bert": "BERT-base",
     "candy": "Candy",
     "convnext_tiny": "ConvNeXt-T",
+    "convnextv2_pico": "ConvNeXt V2 Pico",
     "distilbert": "DistilBERT",
     "distilgpt2": "DistilGPT2",
     "efficientnet_b0": "EfficientNet-B0",
     "efficientvit": "EfficientViT-B0",
+    "electra": "ELECTRA-small",
     "llama": "Llama 135M",
     "minilm": "MiniLM-L6",
+    "mobilenet_v2": "MobileNetV2",
     "mobilenet_v3": "MobileNetV3",
     "regnet": "RegNetY-800MF",
     "resnet18": "ResNet-18",
     "resnet50": "ResNet-50",
     "segformer": "Segformer-B0",
+    "speech2text": "Speech2Text encoder",
     "squeezenet": "SqueezeNet",
     "vit": "ViT-B/16",
     "wav2vec2": "wav2vec 2.0",

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import tables
 from tuning_table import GOOD, codes_of, read_table, seeds_of, slowdowns
 
 from korch.passes.tuning.droplet import DropletSearch, Timing
@@ -52,11 +53,12 @@ def main() -> None:
                     spent.setdefault(name, []).append(len(order))
 
     print(f"{len(table)} kernels. Each cell is the mean time over the best, and the share that is within 5% of it.\n")
-    print(f"| trials, at most | {' | '.join(found)} |\n| --- |{' --- |' * len(found)}")
+    rows = []
     for column, count in enumerate([*TRIALS, "to its end"]):
         columns = [np.array(each)[:, column] for each in found.values()]
-        print(f"| {count} | {' | '.join(f'{each.mean():.3f}, {np.mean(each <= GOOD):.0%}' for each in columns)} |")
-    print(f"| mean trials to its end | {' | '.join(f'{np.mean(each):.0f}' for each in spent.values())} |")
+        rows.append([count, *(f"{each.mean():.3f}, {np.mean(each <= GOOD):.0%}" for each in columns)])
+    rows.append(["mean trials to its end", *(f"{np.mean(each):.0f}" for each in spent.values())])
+    print(tables.table(["trials, at most", *found], rows))
 
 
 if __name__ == "__main__":

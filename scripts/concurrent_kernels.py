@@ -1,13 +1,14 @@
 """Times models with parallel branches on this CPU, with groups and without. Both are tuned from one cache."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 import onnx
 from demo_model import Builder
 from onnx import TensorProto, helper
+from tables import table
 
 import korch
 from korch.pipeline.timing import take_turns
@@ -63,7 +64,7 @@ MODELS: dict[str, Callable[[], onnx.ModelProto]] = {
 }
 
 
-def compare(name: str, options: argparse.Namespace) -> None:
+def compare(name: str, options: argparse.Namespace) -> Iterator[list[object]]:
     model, rng = MODELS[name](), np.random.default_rng(0)
     shapes = [[dim.dim_value for dim in each.type.tensor_type.shape.dim] for each in model.graph.input]
     inputs = [rng.standard_normal(shape, np.float32) for shape in shapes]
@@ -73,8 +74,8 @@ def compare(name: str, options: argparse.Namespace) -> None:
     for label, module in modules.items():
         plan, median_us = module.plan, timings[label].median_us
         launches = len(plan["kernels"]) if plan["shipped"] == "korch" else "stock IREE's"
-        figures = f"{plan['trials']} | {plan['predicted_us']:.0f} | {median_us:.0f}"
-        print(f"| {name}, {label} | {launches} | {figures} | {timings['apart'].median_us / median_us:.2f}x |")
+        times = f"{plan['predicted_us']:.0f}", f"{median_us:.0f}", f"{timings['apart'].median_us / median_us:.2f}x"
+        yield [f"{name}, {label}", launches, plan["trials"], *times]
 
 
 def main() -> None:
@@ -84,9 +85,8 @@ def main() -> None:
     parser.add_argument("--estimate", action="store_true", help="choose kernels without measuring them")
     parser.add_argument("--seconds", type=float, default=2.0, help="how long to time each module")
     options = parser.parse_args()
-    print("| model | launches | trials | predicted, us | measured, us | gain |\n" + "| --- " * 6 + "|")
-    for name in options.names:
-        compare(name, options)
+    rows = [row for name in options.names for row in compare(name, options)]
+    print(table(["model", "launches", "trials", "predicted, us", "measured, us", "gain"], rows))
 
 
 if __name__ == "__main__":

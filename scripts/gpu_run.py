@@ -18,6 +18,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from tables import table
+
 from korch.dialects.errors import KorchError
 from korch.pipeline.devices import PRECISIONS, find_device
 from korch.pipeline.files import atomic_write
@@ -137,7 +139,7 @@ def report(arguments: argparse.Namespace, folder: Folder) -> str:
                 speedups += [speedup] if speedup else []
         if rows:
             lines += ["", f"{precision}, batch {batch}", ""]
-            lines += [f"| {' | '.join(row)} |" for row in (_HEADINGS, ["---"] * len(_HEADINGS), *rows)]
+            lines += table(_HEADINGS, rows).splitlines()
         if speedups:
             mean, count = statistics.geometric_mean(speedups), f"{len(speedups)} of {len(arguments.models)} models"
             lines += ["", f"Geometric mean {mean:.2f}x, least {min(speedups):.2f}x, over {count}"]

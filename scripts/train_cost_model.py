@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from scipy.stats import spearmanr
+from tables import table
 
 from korch.passes.tuning.cost_model import CostModel, Sample
 from korch.passes.tuning.features import ESTIMATE
@@ -48,10 +49,10 @@ def held_out_scores(held_out: list[Sample], everything: list[Sample]) -> np.ndar
     return np.array([analytic, scores(kernels, lambda sample: model.predict_us(sample.family, sample.features))])
 
 
-def print_row(name: str, kernels: int, both: np.ndarray) -> None:
+def row(name: str, kernels: int, both: np.ndarray) -> list[object]:
     *errors, ranks = both.T
     cells = [*(f"{analytic:.0%} / {learned:.0%}" for analytic, learned in errors), f"{ranks[0]:.3f} / {ranks[1]:.3f}"]
-    print(f"| {name} | {kernels} | {' | '.join(cells)} |")
+    return [name, kernels, *cells]
 
 
 def main() -> None:
@@ -65,13 +66,10 @@ def main() -> None:
     everything = [sample for samples in models.values() for sample in samples]
 
     print(f"{len(everything)} trials. Each cell is analytic / learned.\n")
-    print(f"| {' | '.join(HEADER)} |\n|{' --- |' * len(HEADER)}")
-    counts, results = [], []
-    for name, samples in models.items():
-        counts.append(len(one_for_each_kernel(samples)))
-        results.append(held_out_scores(samples, everything))
-        print_row(name, counts[-1], results[-1])
-    print_row("mean", round(statistics.mean(counts)), np.mean(results, axis=0))
+    counts = [len(one_for_each_kernel(samples)) for samples in models.values()]
+    results = [held_out_scores(samples, everything) for samples in models.values()]
+    mean = row("mean", round(statistics.mean(counts)), np.mean(results, axis=0))
+    print(table(HEADER, [*map(row, models, counts, results), mean]))
     with atomic_write(options.output) as file:
         file.write(encoded(CostModel().refined(everything).trees))
 

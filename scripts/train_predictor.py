@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+import tables
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPRegressor
 from tuning_table import GOOD, codes_of, read_table, seeds_of, shape_of, slowdowns
@@ -82,14 +83,15 @@ def held_out_results(table: list[dict]) -> Iterator[dict[str, np.ndarray]]:
 def print_scores(table: list[dict]) -> None:
     results = list(held_out_results(table))
     print(f"{len(table)} kernels. Each cell is the share within 5% of the best, and the mean time over the best.\n")
-    print("| | first | best of the first three | best of all | how many |\n| --- | --- | --- | --- | --- |")
+    rows = []
     for name in results[0]:
         columns = [np.array([result[name][:count].min() for result in results]) for count in (1, 3, None)]
         cells = [f"{np.mean(each <= GOOD):.0%}, {each.mean():.3f}" for each in columns]
-        print(f"| {name} | {' | '.join(cells)} | {np.mean([len(result[name]) for result in results]):.1f} |")
+        rows.append([name, *cells, f"{np.mean([len(result[name]) for result in results]):.1f}"])
+    print(tables.table(["", "first", "best of the first three", "best of all", "how many"], rows))
     pairs = [pair for entry in table for pair in (entry["sessions"], entry["sessions"][::-1])]
     agreeing = np.mean([slowdowns([second])[slowdowns([first]).argmin()] <= GOOD for first, second in pairs])
-    print(f"\nThe winner of one session of timings is within 5% of the best in the other for {agreeing:.0%}.")
+    print(f"The winner of one round of timings is within 5% of the best in the other for {agreeing:.0%}.")
 
 
 def main() -> None:

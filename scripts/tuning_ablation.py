@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 from ablation import source_of
-from benchmark_cpu import SHAPES, print_table, watch
+from benchmark_cpu import SHAPES, watch
+from tables import table
 from tuning_depth import trials_of
 
 import korch
@@ -57,7 +58,7 @@ def main() -> None:
         [variant, f"{result['seconds']:.0f}", str(result["trials"]), f"{ms:.2f}", f"{ms / times_ms[first]:.3f}"]
         for (variant, result), ms in zip(results.items(), times_ms.values())
     ]
-    print_table([options.name, "tuning, s", "trials", "ms", f"ratio to {first}"], rows)
+    print(table([options.name, "tuning, s", "trials", "ms", f"ratio to {first}"], rows))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from benchmark_cpu import print_table, watch
+from benchmark_cpu import watch
+from tables import table
 
 TOKENS, WIDTH, HIDDEN = 64, 128, 256
 MODES = {"estimated": ["--estimate"], "measured": []}
@@ -62,7 +63,7 @@ def main() -> None:
         shallow, deep = (cost(stack(layers, kind == "distinct"), MODES[mode]) for layers in depths)
         cells = [f"{few:.0f} / {many:.0f} ({many / few:.1f}x)" if few else "" for few, many in zip(shallow, deep)]
         rows.append([f"{kind}, {mode}", *cells])
-    print_table([f"{depths[0]} / {depths[1]} layers", "seconds", "MB", "trials"], rows)
+    print(table([f"{depths[0]} / {depths[1]} layers", "seconds", "MB", "trials"], rows))
 
 
 if __name__ == "__main__":

@@ -56,8 +56,6 @@ def test_a_later_run_reads_what_was_stored(directory):
     with Cache(directory) as cache:
         assert set(map(str, cache)) == set(map(str, [FAST, FAILED, ELSEWHERE]))
         assert cache.get(*FAST[:3], "3.15") is None
-        expected = {row.implementation: row.measurement for row in (FAST, FAILED)}
-        assert cache.for_kernel(FAST.key, FAST.device, "3.14") == expected
         cache.put(*FAST[:4], Measurement(np.float32(2), None, {"flops": np.int64(3)}))
         assert cache.get(*FAST[:4]) == Measurement(2.0, None, {"flops": 3.0})
         assert (cache.get_blob("code"), cache.get_blob("other")) == (b"machine code", None)

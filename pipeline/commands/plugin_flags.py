@@ -30,8 +30,8 @@ def plugin_flags(
     shim = find_shim(cache)
     if re.search(r"[\s*?\[]", str(shim)):
         raise KorchError(f"a shell would split or expand the plugin's path, {shim}: choose another folder with --cache")
-    paths = (None if path is None else os.path.abspath(path) for path in (cache, plan))
-    chosen = Optimize(target, precision, threads, budget, solver, next(paths), estimate, next(paths))
+    cache_path, plan_path = (None if path is None else os.path.abspath(path) for path in (cache, plan))
+    chosen = Optimize(target, precision, threads, budget, solver, cache=cache_path, estimate=estimate, plan=plan_path)
     given = [
         f"{name}={'true' if value is True else quote(str(value), safe='/:')}"
         for name, value in vars(chosen).items()
