@@ -157,8 +157,10 @@ def copy(device: rt.HalDevice, source: rt.HalBufferView, target: rt.HalBufferVie
 
 def share(device: rt.HalDevice, array: np.ndarray) -> rt.HalBufferView:
     """A contiguous array as a buffer of a CPU device: its own memory where that is aligned, or else a copy."""
-    if not _can_be_shared(array):
-        return upload(device, array)
+    return _in_place(device, array) if _can_be_shared(array) else upload(device, array)
+
+
+def _in_place(device: rt.HalDevice, array: np.ndarray) -> rt.HalBufferView:
     buffer = device.allocator.import_host_allocation(array.reshape(-1).view(_BYTE), _HOST_MEMORY, _HOST_USAGE)
     return rt.HalBufferView(buffer, array.shape, element_type(array.dtype))
 
@@ -177,7 +179,7 @@ class Staging:
     def share(self, arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[rt.HalBufferView]]:
         """The arrays that the device will read, and their buffers. Both hold until the next call."""
         pairs = [
-            (array, share(self._device, array)) if _can_be_shared(array) else self._copied(place, array)
+            (array, _in_place(self._device, array)) if _can_be_shared(array) else self._copied(place, array)
             for place, array in enumerate(arrays)
         ]
         return [array for array, _ in pairs], [view for _, view in pairs]
@@ -185,7 +187,7 @@ class Staging:
     def _copied(self, place: int, array: np.ndarray) -> tuple[np.ndarray, rt.HalBufferView]:
         if place not in self._kept or self._kept[place][0].shape != array.shape:
             memory = aligned_empty(array.shape, array.dtype)
-            self._kept[place] = memory, share(self._device, memory)
+            self._kept[place] = memory, _in_place(self._device, memory)
         np.copyto(self._kept[place][0], array)
         return self._kept[place]
 

@@ -36,5 +36,7 @@ class TorchModule(Optimized):
         if self.is_resident(given):
             return self._results.rebuild(self.run(given))
         outputs = self.run([to_numpy(each) if isinstance(each, torch.Tensor) else each for each in given])
-        device = next((each.device for each in given if isinstance(each, torch.Tensor)), "cpu")
-        return self._results.rebuild([to_torch(output).to(device) for output in outputs])
+        tensors = list(map(to_torch, outputs))
+        if elsewhere := [each.device for each in given if isinstance(each, torch.Tensor) and not each.is_cpu]:
+            tensors = [each.to(elsewhere[0]) for each in tensors]
+        return self._results.rebuild(tensors)

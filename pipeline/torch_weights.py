@@ -4,8 +4,8 @@ import contextlib
 import re
 import weakref
 from collections.abc import Sequence
-from itertools import repeat
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
@@ -30,6 +30,8 @@ class WatchedWeights:
     Some reads clear it too, and memory shared with NumPy has no such flag. Then the values are compared.
     """
 
+    _flags_set: ClassVar[int] = 0  # By all watchers.
+
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors = list(map(weakref.ref, tensors))
         self.frozen = [tensor.detach().clone() for tensor in tensors]
@@ -46,27 +48,32 @@ class WatchedWeights:
                 with contextlib.suppress(RuntimeError):  # Its allocator is not PyTorch's own.
                     torch._lazy_clone(tensor.detach())
                 setattr(storage, _TOKEN, object())
-        # One that cannot be watched gets a state that it never has, and so is compared at each call.
-        self._states = [state if all(state[:3]) else None for state in _states(tensors)]
+                WatchedWeights._flags_set += 1
+        # One that cannot be watched has no state, and so is compared at each call.
+        self._states = list(map(_state, tensors))
+        self._glance = None if None in self._states else self._at_a_glance(tensors)
+
+    def _at_a_glance(self, tensors: Sequence[torch.Tensor]) -> tuple[object, ...]:
+        """It stays the same until a flag changes or a weight moves. This runs at each call, for hundreds of weights."""
+        questions = torch._C._is_cow_tensor, torch._C._data_address, torch.Tensor.storage_offset
+        return self._flags_set, *(list(map(each, tensors)) for each in questions)
 
     def are_unchanged(self, tensors: Sequence[torch.Tensor]) -> bool:
-        states = _states(tensors)
-        if states == self._states:
+        """Of tensors that have their first sizes and strides, as Dynamo's guards see to."""
+        if self._glance == self._at_a_glance(tensors):
             return True
-        for tensor, frozen, now, before in zip(tensors, self.frozen, states, self._states):
-            if now != before and (tensor.shape != frozen.shape or not torch.equal(_bytes(tensor), _bytes(frozen))):
+        for tensor, frozen, state in zip(tensors, self.frozen, self._states):
+            if (state is None or state != _state(tensor)) and not torch.equal(_bytes(tensor), _bytes(frozen)):
                 return False
         self._mark(tensors)
         return True
 
 
-def _states(tensors: Sequence[torch.Tensor]) -> list[tuple[object, ...]]:
-    """This runs at each call, for hundreds of weights, so its loops are those of `map`."""
-    storages = list(map(torch.Tensor.untyped_storage, tensors))
-    tokens = map(getattr, storages, repeat(_TOKEN), repeat(None))
-    layouts = (map(each, tensors) for each in (torch.Tensor.storage_offset, torch.Tensor.stride, torch.Tensor.size))
-    return list(
-        zip(tokens, map(torch._C._is_cow_tensor, tensors), map(torch.UntypedStorage.resizable, storages), *layouts)
+def _state(tensor: torch.Tensor) -> tuple[object, int] | None:
+    storage = tensor.untyped_storage()
+    token = getattr(storage, _TOKEN, None)
+    return (
+        (token, tensor.storage_offset()) if token and storage.resizable() and torch._C._is_cow_tensor(tensor) else None
     )
 
 

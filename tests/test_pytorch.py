@@ -144,6 +144,9 @@ def test_torch_compile_follows_weights_shapes_and_numbers(options, monkeypatch):
     model.layer.weight.data[1, 2] = 5.0
     check(2, 1.0, 2)
     check(3, 0.5, 3)
+    for optimizations, strides in enumerate([(1, 6), (2, 1), (1, 2)], 4):  # The same memory, read another way.
+        model.layer.weight.data = model.layer.weight.data.as_strided((6, 4), strides)
+        check(3, 0.5, optimizations)
     with pytest.raises(KorchError, match="needs gradients"):
         compiled(torch.randn(2, 4))
 
@@ -170,6 +173,16 @@ def test_any_write_to_a_weight_is_noticed(memory, tmp_path):
     second = WatchedWeights([weight])
     assert not first.are_unchanged([weight])
     assert second.are_unchanged([weight])
+
+
+def test_a_weight_that_is_given_other_watched_memory_is_noticed():
+    memory, other = torch.arange(8.0), torch.zeros(4)
+    weight = nn.Parameter(memory[:4])
+    WatchedWeights([other])
+    watched = WatchedWeights([weight])
+    for replacement in (memory[4:], other):
+        weight.data = replacement
+        assert not watched.are_unchanged([weight])
 
 
 @pytest.mark.parametrize(

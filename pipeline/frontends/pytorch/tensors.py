@@ -26,5 +26,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
-    writable = np.require(array, requirements=["C", "W"])
-    return torch.from_numpy(writable.view(f"i{array.itemsize}")).view(TORCH_TYPES[array.dtype])
+    writable = array if array.flags.carray else np.require(array, requirements=["C", "W"])
+    if TORCH_TYPES[array.dtype] == torch.bfloat16:
+        return torch.from_numpy(writable.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(writable)
