@@ -7,6 +7,7 @@ from korch.dialects.kernel import Stage
 from korch.dialects.primitive import reads_only_constants
 from korch.dialects.scalar import const, is_const, substitute, transform
 from korch.dialects.scalar_ops import identity
+from korch.passes.codegen.cpu.emitter import lane_of
 
 TESTS = ("within", "min", "max")
 _WIDEST_EDGE = 8
@@ -46,7 +47,7 @@ def live_taps(
 ) -> tuple[tuple[Expr, Expr], list[Expr]] | None:
     """The bounds of `tap` outside of which all the terms are pad, and the terms within those."""
     for guard in walk(*terms):
-        if guard.op != "within" or guard.vars & taps != {tap}:
+        if guard.op != "within" or guard.vars & taps != {tap} or lane_of(guard):
             continue
         step = split_sum(guard.args[0])[1].get(tap, 0)
         rest = guard.args[0] - tap * step

@@ -113,5 +113,5 @@ def blocking(plan: Schedule, tile: tuple[int, int], target: Target) -> Config:
         "unroll": 1 if nest.stage.contraction and nest.reduced and _is_short_window(nest) else 4,
         "row_blocks": row_blocks,
         "column_blocks": column_blocks,
-        "columns_first": int(columns_first and height > 1),  # A single row has no time to prefetch in.
+        "columns_first": int(columns_first and height > 1),  # With one row, prefetching only slows the loads.
     }
