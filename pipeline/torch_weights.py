@@ -11,6 +11,7 @@ import torch
 
 # Another watcher may set a storage's flag again after a write, so each setting leaves a token of its own there.
 _TOKEN = "_korch_token"
+_LAYOUT = torch.Tensor.storage_offset, torch.Tensor.stride, torch.Tensor.size  # Dynamo's guards may let these change.
 
 
 def own_memory(tensors: Sequence[torch.Tensor]) -> None:
@@ -55,26 +56,25 @@ class WatchedWeights:
 
     def _at_a_glance(self, tensors: Sequence[torch.Tensor]) -> tuple[object, ...]:
         """It stays the same until a flag changes or a weight moves. This runs at each call, for hundreds of weights."""
-        questions = torch._C._is_cow_tensor, torch._C._data_address, torch.Tensor.storage_offset
+        questions = torch._C._is_cow_tensor, torch._C._data_address, *_LAYOUT
         return self._flags_set, *(list(map(each, tensors)) for each in questions)
 
     def are_unchanged(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Of tensors that have their first sizes and strides, as Dynamo's guards see to."""
         if self._glance == self._at_a_glance(tensors):
             return True
         for tensor, frozen, state in zip(tensors, self.frozen, self._states):
-            if (state is None or state != _state(tensor)) and not torch.equal(_bytes(tensor), _bytes(frozen)):
+            is_doubtful = state is None or state != _state(tensor)
+            if is_doubtful and not (tensor.shape == frozen.shape and torch.equal(_bytes(tensor), _bytes(frozen))):
                 return False
         self._mark(tensors)
         return True
 
 
-def _state(tensor: torch.Tensor) -> tuple[object, int] | None:
+def _state(tensor: torch.Tensor) -> tuple[object, ...] | None:
     storage = tensor.untyped_storage()
     token = getattr(storage, _TOKEN, None)
-    return (
-        (token, tensor.storage_offset()) if token and storage.resizable() and torch._C._is_cow_tensor(tensor) else None
-    )
+    is_watched = token and storage.resizable() and torch._C._is_cow_tensor(tensor)
+    return (token, *(each(tensor) for each in _LAYOUT)) if is_watched else None
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
