@@ -10,6 +10,7 @@ import numpy as np
 from scipy.stats import spearmanr
 from tables import table
 
+from korch.passes.codegen.stock import StockGenerator
 from korch.passes.tuning.cost_model import CostModel, Sample
 from korch.passes.tuning.features import ESTIMATE
 from korch.pipeline.cache import Cache
@@ -21,8 +22,9 @@ HEADER = ["held out", "kernels", "median error", "mean error", "90th percentile"
 
 
 def read_samples(folder: Path) -> list[Sample]:
+    """IREE's generator is left out, so that it follows whatever a user's cache teaches about ours."""
     with Cache(folder, strict=True) as cache:
-        return list(samples_of(cache))
+        return [each for each in samples_of(cache) if not each.family.endswith(f":{StockGenerator.name}")]
 
 
 def one_for_each_kernel(samples: list[Sample]) -> list[Sample]:

@@ -65,7 +65,7 @@ def sizes(decision):
     return sorted(len(choice.members) or 1 for choice in decision.plan)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("threads", [1, 2, 6])
 def test_the_members_are_right_however_their_blocks_are_dealt(threads):
     members = kernels.convolution("f32", 12), kernels.linear_then_norm("f32", 60), kernels.two_layers("f32")
     group, device = kernels.group(*members), find_device("cpu", threads=threads)
