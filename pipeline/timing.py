@@ -14,7 +14,6 @@ MIN_ROUNDS = 3
 @dataclass(frozen=True)
 class Timing:
     median_us: float
-    fastest_us: float
     calls: int
 
 
@@ -38,7 +37,7 @@ def take_turns(
                 times[name] += _turn(rivals[name])
         if progress:
             progress(number + 1, rounds)
-    return {name: Timing(statistics.median(each) * 1e6, min(each) * 1e6, len(each)) for name, each in times.items()}
+    return {name: Timing(statistics.median(each) * 1e6, len(each)) for name, each in times.items()}
 
 
 def _turn(call: Callable[[], object]) -> list[float]:
