@@ -25,9 +25,9 @@ from korch.pipeline.workers import Failure, Workers
 
 Progress = Callable[[str, int, int], None]
 
+DEFAULT_BUDGET_S = 200.0
 _COMPILE_LIMIT_S = 90
 _RUN_LIMIT_S = 60
-_SPARE_S = 200  # No less than the default budget, so that a faster second run searches no deeper.
 _COMPILED_TOGETHER = 6
 # Timed alone on a CPU, a kernel finds its tensors where it left them. In a model another core has often had them since.
 _HANDOVER_US_PER_BYTE = 8e-6
@@ -70,7 +70,8 @@ class DeviceOracle(Oracle):
 
     @property
     def has_time_to_spare(self) -> bool:
-        return self._deadline - time.monotonic() > _SPARE_S
+        """Never under the default budget, so that a faster second run searches no deeper."""
+        return self._deadline - time.monotonic() > DEFAULT_BUDGET_S
 
     def _is_late(self, optional: bool) -> bool:
         return optional and time.monotonic() > self._deadline

@@ -23,13 +23,12 @@ from korch.passes.tuning.cost_model import CostModel
 from korch.pipeline.cache import Cache
 from korch.pipeline.devices import Device
 from korch.pipeline.learning import cost_model_for_search, fit_cost_model, shipped_predictor
-from korch.pipeline.measure import DeviceOracle, Progress
+from korch.pipeline.measure import DEFAULT_BUDGET_S, DeviceOracle, Progress
 from korch.pipeline.passes import PASSES, run_passes
 from korch.pipeline.plan import Plan, PlanOracle, left_to_iree, make_plan
 from korch.pipeline.weights import WeightStore
 from korch.pipeline.workers import LocalWorkers, Workers
 
-DEFAULT_BUDGET_S = 200.0
 OPTIONAL_PARTS = ("cost-model", "predictor", "droplet", "groups")
 _STAGES = {
     Fission.name: "Splitting operators",

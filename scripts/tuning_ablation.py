@@ -14,8 +14,9 @@ from tuning_depth import trials_of
 
 import korch
 from korch.pipeline.frontends import load_model
+from korch.pipeline.measure import DEFAULT_BUDGET_S
 from korch.pipeline.timing import take_turns
-from korch.pipeline.tuner import DEFAULT_BUDGET_S, OPTIONAL_PARTS
+from korch.pipeline.tuner import OPTIONAL_PARTS
 
 VARIANTS = {
     "default": [],

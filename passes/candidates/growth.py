@@ -11,7 +11,7 @@ from korch.passes.candidates.forming import Placement, place
 
 _MAX_SIDE_OUTPUTS = 2
 _MAX_RECOMPUTED = 3
-_MAX_BUFFERS = 24  # IREE binds at most 32 to a dispatch.
+MAX_BUFFERS = 24  # IREE binds at most 32 to a dispatch.
 _MAX_PER_ROOT = 48
 
 
@@ -56,7 +56,7 @@ class CandidateGrower:
                 except Unsupported:
                     continue
                 is_alone = len(growing.members) == 1
-                if not is_alone and len(placement.inputs) + len(placement.outputs) > _MAX_BUFFERS:
+                if not is_alone and len(placement.inputs) + len(placement.outputs) > MAX_BUFFERS:
                     continue
                 if is_alone or self._is_complete(placement):
                     count += 1

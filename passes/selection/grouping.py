@@ -15,7 +15,7 @@ from korch.dialects.errors import Unsupported
 from korch.dialects.graph import Graph
 from korch.dialects.kernel import Kernel
 from korch.passes.candidates.forming import place_group
-from korch.passes.candidates.growth import Candidate
+from korch.passes.candidates.growth import MAX_BUFFERS, Candidate
 from korch.passes.codegen.generator import Config, Generator, Implementation
 from korch.passes.codegen.group import GroupGenerator, members_of
 from korch.passes.selection.blp import select
@@ -27,7 +27,6 @@ from korch.passes.selection.tuning import tune
 from korch.passes.selection.waves import Places, launch_order, waves
 
 _SIZES = (4, 2)  # Each wave is cut both ways, and the binary program chooses.
-_MAX_BUFFERS = 24
 _IDLE_SHARE = 0.1  # A member leaves at least this much of the device unused when it runs alone.
 # Of its members' time, the most that a group may take. Their latencies each count a barrier, which IREE leaves out
 # between independent launches, so a smaller gain does not show in a model.
@@ -164,7 +163,7 @@ def _joined(members: Sequence[Candidate]) -> Candidate:
     outputs = [tensor for member in members for tensor in member.placement.outputs]
     if len(computed) < len(primitives) or not computed.isdisjoint(inputs) or len(set(outputs)) < len(outputs):
         raise Unsupported("its members come by one tensor in different ways")
-    if len(inputs) + len(outputs) > _MAX_BUFFERS:
+    if len(inputs) + len(outputs) > MAX_BUFFERS:
         raise Unsupported("it has too many buffers")
     placement = place_group(list(primitives.values()), outputs)
     return Candidate(tuple(primitives.values()), placement)
