@@ -1,8 +1,9 @@
 """Inputs and outputs that stay on the device from call to call, and that PyTorch or CuPy can see through DLPack."""
 
 import sys
+import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from types import ModuleType
 from typing import Any
 
@@ -12,23 +13,19 @@ from numpy.typing import ArrayLike
 
 from korch.dialects.errors import KorchError
 from korch.pipeline import hal
-from korch.pipeline.cuda.context import idle_gpu
+from korch.pipeline.cuda.context import address_in, copy_from_gpu, copy_to_gpu, wait_for_gpu
 from korch.pipeline.frontends.arrays import conform, format_shape
 from korch.pipeline.frontends.model import TensorSpec
 from korch.pipeline.signature import Signature
 
 # What a replayed module exports. `BIND` gives recorded commands with their inputs and outputs, and `RUN` submits them.
 BIND, RUN = "korch_bind", "korch_run"
+LOADED = "korch_loaded"  # As `BIND`, but it gives those of the entry function, which were made at load.
 # The steps of a recording. Between the first and the last, `APPEND` adds one call on the buffers that it is given.
 BEGIN, APPEND, END = "korch_begin", "korch_append", "korch_end"
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 _LIBRARIES = ("torch", "cupy")
-
-
-def using(driver: str) -> AbstractContextManager[object]:
-    """Surrounds work on a device, from any thread. Other libraries' work on it is finished first."""
-    return idle_gpu() if driver == "cuda" else nullcontext()
 
 
 class ResidentArray:
@@ -37,62 +34,101 @@ class ResidentArray:
     def __init__(self, spec: TensorSpec, view: rt.HalBufferView, device: rt.HalDevice, driver: str) -> None:
         self.spec, self._device, self._driver = spec, device, driver
         self.view = rt.HalBufferView(view.get_buffer(), spec.shape, hal.element_type(spec.dtype))
+        self.is_shared = False  # With another library on a GPU, whose work on it has to be waited for.
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CUDA if self._driver == "cuda" else _DLPACK_CPU, 0
 
     def __dlpack__(self, stream: object = None) -> object:
         """No stream needs to wait: a run has ended when it returns."""
+        self.is_shared = self._driver == "cuda"
+        return self._capsule()
+
+    def _capsule(self) -> object:
         return self._device.create_dlpack_capsule(self.view, *self.__dlpack_device__())
+
+    @cached_property
+    def _address(self) -> int:
+        return address_in(self._capsule())
 
     def write(self, array: ArrayLike) -> None:
         """Copy an array from the host."""
-        with using(self._driver):
-            hal.copy(self._device, hal.upload(self._device, conform(self.spec, array)), self.view)
+        conformed = conform(self.spec, array)
+        if self.is_shared:
+            wait_for_gpu()
+        if self._driver == "cuda":
+            copy_to_gpu(self._address, conformed)
+        else:
+            hal.copy(self._device, hal.upload(self._device, conformed), self.view)
 
     def read(self) -> np.ndarray:
         """A copy on the host."""
-        with using(self._driver):
+        if self._driver != "cuda":
             return hal.download(self._device, self.view, self.spec.dtype)
+        if self.is_shared:
+            wait_for_gpu()
+        array = np.empty(self.spec.shape, self.spec.dtype)
+        copy_from_gpu(array, self._address)
+        return array
 
 
 class Binding:
     """Write the `inputs`, call `run`, and read the `outputs` before the next run. One thread at a time may."""
 
-    def __init__(self, program: hal.Program, entry: str, signature: Signature) -> None:
-        specs, self._driver = (*signature.inputs, *signature.outputs), signature.driver
+    def __init__(self, program: hal.Program, entry: str, signature: Signature, maker: str = BIND) -> None:
+        specs, driver, count = (*signature.inputs, *signature.outputs), signature.driver, len(signature.inputs)
         if not can_bind(signature):
             raise KorchError("a module with a dynamic shape or an empty tensor has no resident buffers")
-        with using(self._driver):
-            views, self._run = _recorded(program) if program.exports(BIND) else _copying(program, entry, signature)
-        arrays = [ResidentArray(spec, view, program.device, self._driver) for spec, view in zip(specs, views)]
-        self.inputs, self.outputs = tuple(arrays[: len(signature.inputs)]), tuple(arrays[len(signature.inputs) :])
+        with hal.using(driver):
+            views, self._run = (
+                _recorded(program, maker) if program.exports(maker) else _copying(program, entry, signature)
+            )
+        self._arrays = tuple(ResidentArray(spec, view, program.device, driver) for spec, view in zip(specs, views))
+        self.inputs, self.outputs = self._arrays[:count], self._arrays[count:]
+        self._turn = threading.Lock()  # For the calls that give new arrays, which any thread may make.
 
     def run(self) -> None:
         """Returns when the outputs are ready."""
+        self._wait_for_libraries()
         try:
-            with using(self._driver):
-                self._run()
+            self._run()
         except (RuntimeError, ValueError, IndexError) as error:
             raise KorchError(f"the module failed: {hal.status_message(error)}") from error
 
+    def _wait_for_libraries(self) -> None:
+        if any(array.is_shared for array in self._arrays):
+            wait_for_gpu()
+
+    def run_on_host_arrays(self, arrays: Sequence[ArrayLike]) -> list[np.ndarray]:
+        with self._turn:
+            for resident, array in zip(self.inputs, arrays, strict=True):
+                resident.write(array)
+            self.run()
+            return [resident.read() for resident in self.outputs]
+
     def run_on(self, arrays: Sequence[Any], library: Any) -> list[Any]:
         """New arrays of `library` for the outputs. It makes the copies itself, so any strides and stream will do."""
-        for resident, array in zip(self.inputs, arrays, strict=True):
-            if library_of(array) != library:
-                resident.write(array)
-                continue
-            spec, target = resident.spec, library.from_dlpack(resident)
-            if (tuple(array.shape), array.dtype) != (spec.shape, target.dtype):
-                given, wanted = (f"{each.dtype} {format_shape(tuple(each.shape))}" for each in (array, target))
-                raise KorchError(f"input {spec.name!r} is {given}, but the model takes {wanted}")
-            target[...] = array
-        self.run()
-        views = [library.from_dlpack(resident) for resident in self.outputs]
-        outputs = [library.empty_like(view) for view in views]
-        for output, view in zip(outputs, views):
-            output[...] = view
-        return outputs
+        with self._turn:
+            for resident, array in zip(self.inputs, arrays, strict=True):
+                _assign(resident, array, library)
+            self.run()
+            views = [library.from_dlpack(resident) for resident in self.outputs]
+            outputs = [library.empty_like(view) for view in views]
+            for output, view in zip(outputs, views):
+                output[...] = view
+            self._wait_for_libraries()  # The next call may come on another stream.
+            return outputs
+
+
+def _assign(resident: ResidentArray, array: Any, library: Any) -> None:
+    if library_of(array) != library:
+        resident.write(array)
+        return
+    spec, target = resident.spec, library.from_dlpack(resident)
+    if (tuple(array.shape), array.dtype) != (spec.shape, target.dtype):
+        given, wanted = (f"{each.dtype} {format_shape(tuple(each.shape))}" for each in (array, target))
+        raise KorchError(f"input {spec.name!r} is {given}, but the model takes {wanted}")
+    target[...] = array
 
 
 def can_bind(signature: Signature) -> bool:
@@ -111,10 +147,9 @@ def gpu_library(arrays: Sequence[Any]) -> ModuleType | None:
     return next((library_of(array) for array in known if array.__dlpack_device__()[0] == _DLPACK_CUDA), None)
 
 
-def _recorded(program: hal.Program) -> tuple[list[rt.HalBufferView], Callable[[], object]]:
-    commands, *views = program.function(BIND)([])
-    run = program.function(RUN)
-    return views, lambda: run([commands])
+def _recorded(program: hal.Program, maker: str) -> tuple[list[rt.HalBufferView], Callable[[], object]]:
+    commands, *views = program.function(maker)([])
+    return views, hal.Recording(program, commands)
 
 
 def _copying(
@@ -128,7 +163,8 @@ def _copying(
     )
 
     def run() -> None:
-        for result, output in zip(invoke(inputs), outputs):
-            hal.copy(device, result, output)
+        with hal.using(signature.driver):
+            for result, output in zip(invoke(inputs), outputs):
+                hal.copy(device, result, output)
 
     return [*inputs, *outputs], run

@@ -1,13 +1,14 @@
 """IREE's runtime, in small steps: devices, buffers and calls."""
 
 import ctypes
+import itertools
 import math
 import mmap
 import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 
@@ -16,12 +17,15 @@ import numpy as np
 from iree.runtime import _binding
 
 from korch.dialects.errors import KorchError
+from korch.pipeline.cuda.context import gpu_context
+from korch.pipeline.cuda.discovery import present_gpu
 
 # Compiled code assumes that every buffer starts at such an address.
 ALIGNMENT = 64
 
 _MEMORY = int(rt.MemoryType.DEVICE_LOCAL)
 _HOST_MEMORY = _MEMORY | int(rt.MemoryType.HOST_VISIBLE)
+_READ_BACK_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.HOST_CACHED | rt.MemoryType.DEVICE_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT)
 _HOST_USAGE = _USAGE | int(rt.BufferUsage.MAPPING)
 _KINDS = {"b": "BOOL", "i": "SINT", "u": "UINT", "f": "FLOAT", "c": "COMPLEX"}
@@ -32,6 +36,13 @@ _DEVICES: dict[tuple[str, int, bool], rt.HalDevice] = {}
 _FLAGS_LOCK = threading.Lock()
 _THREADS = Path("/proc/self/task")
 _NAMING_WAITS = 100
+_POLLING_S = 0.02
+_yield_core = ctypes.CDLL(None).sched_yield  # Unlike that of `os`, it lets go of the GIL too.
+
+
+def using(driver: str) -> AbstractContextManager[object]:
+    """Surrounds work on a device, from any thread."""
+    return gpu_context() if driver == "cuda" else nullcontext()
 
 
 def get_device(driver: str, threads: int, replays: bool = False) -> rt.HalDevice:
@@ -40,7 +51,9 @@ def get_device(driver: str, threads: int, replays: bool = False) -> rt.HalDevice
     A GPU that `replays` makes a CUDA graph of each command buffer, which pays only if that is submitted many times.
     """
     key = (driver, threads if driver == "local-task" else 0, replays and driver == "cuda")
-    with _FLAGS_LOCK:
+    if driver == "cuda" and not present_gpu():
+        raise KorchError("there is no CUDA device to run the module on")
+    with _FLAGS_LOCK, using(driver):
         if key not in _DEVICES:
             _DEVICES[key] = _create_device(*key)
         return _DEVICES[key]
@@ -51,8 +64,10 @@ def _create_device(driver_name: str, threads: int, uses_graphs: bool) -> rt.HalD
     # the default is put back for the process's other users of IREE. Workers already spin between the dispatches of
     # a call: `--task_worker_spin_us` only keeps the caller off the cores after it.
     rt.flags.parse_flags(f"--task_topology_group_count={threads}")
-    if uses_graphs:
-        rt.flags.parse_flags("--cuda_use_streams=false")
+    if driver_name == "cuda":  # Under MPI, IREE would open another GPU than the first.
+        rt.flags.parse_flags(
+            f"--cuda_use_streams={str(not uses_graphs).lower()}", "--cuda_default_index_from_mpi=false"
+        )
     older = set(_THREADS.iterdir())
     try:
         driver = _binding.create_hal_driver(driver_name)
@@ -62,8 +77,8 @@ def _create_device(driver_name: str, threads: int, uses_graphs: bool) -> rt.HalD
         raise KorchError(f"there is no {kind} device to run the module on: {status_message(error)}") from error
     finally:
         rt.flags.parse_flags("--task_topology_group_count=0")
-        if uses_graphs:
-            rt.flags.parse_flags("--cuda_use_streams=true")
+        if driver_name == "cuda":
+            rt.flags.parse_flags("--cuda_use_streams=true", "--cuda_default_index_from_mpi=true")
     # Freeing a buffer after its device crashes, and Python frees in any order at exit. So devices are never freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((driver, device, _INSTANCE)))
     _binding.disable_leak_checker()
@@ -131,6 +146,24 @@ class Program:
         return invoke
 
 
+class Recording:
+    """Commands that a program has recorded. A call submits them and waits, for one thread at a time."""
+
+    def __init__(self, program: Program, commands: rt.VmRef) -> None:
+        self._program, self._commands = program, commands.deref(rt.HalCommandBuffer)
+        self._done, self._numbers = program.device.create_semaphore(0), itertools.count(1)
+
+    def __call__(self) -> None:
+        done, number, patience = self._done, next(self._numbers), time.perf_counter() + _POLLING_S
+        self._program.device.queue_execute(self._commands, (), ((done, number),))
+        try:
+            # Being woken takes tens of microseconds. CUDA's own waits poll too.
+            while done.query() < number and time.perf_counter() < patience:
+                _yield_core()
+        finally:
+            done.wait(number)
+
+
 @cache
 def element_type(dtype: np.dtype) -> int:
     kind = "BFLOAT" if dtype.name == "bfloat16" else _KINDS[dtype.kind]
@@ -145,8 +178,20 @@ def upload(device: rt.HalDevice, array: np.ndarray) -> rt.HalBufferView:
 
 def download(device: rt.HalDevice, view: rt.HalBufferView, dtype: np.dtype) -> np.ndarray:
     """A copy of a buffer of any device."""
-    as_bytes = rt.HalBufferView(view.get_buffer(), [view.byte_length], element_type(_BYTE))
-    return rt.DeviceArray(device, as_bytes).to_host().view(dtype).reshape(view.shape).copy()
+    if not view.byte_length:
+        return np.empty(view.shape, dtype)
+    # IREE's `to_host` pins an array, and unpins it on another thread. By then its memory may be the next one's.
+    staged = device.allocator.allocate_buffer(_READ_BACK_MEMORY, _HOST_USAGE, view.get_buffer().byte_length())
+    on_host = rt.HalBufferView(staged, view.shape, view.element_type)
+    copy(device, view, on_host)
+    return mapped(on_host, dtype).copy()
+
+
+def clone(device: rt.HalDevice, view: rt.HalBufferView) -> rt.HalBufferView:
+    buffer = device.allocator.allocate_buffer(_MEMORY, _USAGE, view.byte_length)
+    cloned = rt.HalBufferView(buffer, view.shape, view.element_type)
+    copy(device, view, cloned)
+    return cloned
 
 
 def copy(device: rt.HalDevice, source: rt.HalBufferView, target: rt.HalBufferView) -> None:

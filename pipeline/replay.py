@@ -11,16 +11,17 @@ from iree.compiler import ir
 
 from korch.dialects.errors import Unsupported
 from korch.pipeline import hal
-from korch.pipeline.binding import APPEND, BEGIN, BIND, END, RUN, can_bind
+from korch.pipeline.binding import APPEND, BEGIN, BIND, END, LOADED, RUN, can_bind
 from korch.pipeline.compiler import iree_compile
 from korch.pipeline.frontends.model import TensorSpec
 from korch.pipeline.signature import REFLECTION_KEY, Signature, entry_function
 
-REPLAY_FORMAT = 1  # A part of the cache's key for a replayed module.
+REPLAY_FORMAT = 2  # A part of the cache's key for a replayed module.
 # With a table of bindings, the CUDA driver would walk the commands on the host at each submission.
 _TO_HAL = ("--compile-to=hal", "--iree-hal-indirect-command-buffers=false")
 _COMMANDS, _VIEW = "!hal.command_buffer", "!hal.buffer_view"
 _CREATE, _ALLOCA = "hal.command_buffer.create", "hal.device.queue.alloca"
+_BARRIER = "hal.command_buffer.execution_barrier"
 _SUBMITTING = (
     "hal.command_buffer.finalize",
     "hal.device.queue.execute",
@@ -50,6 +51,7 @@ _RECORDABLE = (
 )
 _CONSTANTS = """
 %any = arith.constant -1 : i64
+%forever = arith.constant -1 : i32
 %zero = arith.constant 0 : index
 %none = util.null : !hal.fence
 %memory = hal.memory_type<"DeviceVisible|DeviceLocal"> : i32
@@ -129,7 +131,19 @@ def _add_append(entry: ir.Operation) -> ir.Operation:
             op.result.replace_all_uses_with(kept.result)
         if op.name.startswith(_SUBMITTING):
             op.erase()
+    _chain(function)
     return function
+
+
+def _chain(function: ir.Operation) -> None:
+    """One barrier after each command. CUDA launches a straight graph fastest, and IREE refuses 33 nodes abreast."""
+    recorded = [op for op in _ops(function) if op.name.startswith("hal.command_buffer.")]
+    barriers = [op for op in recorded if op.name == _BARRIER]
+    for op in recorded:
+        if op.name != _BARRIER:
+            barriers[-1].clone(ip=ir.InsertionPoint.after(op))
+    for op in barriers:
+        op.erase()
 
 
 def _recording_functions(prelude: str) -> str:
@@ -157,9 +171,8 @@ def _queued(op: str, wait: str, signal: str, operands: str, result: str = "") ->
 
 
 def _awaited(fence: str) -> str:
-    return f"""%forever = arith.constant -1 : i32
-  %status = hal.fence.await until([%{fence}]) timeout_millis(%forever) flags("None") : i32
-  util.status.check_ok %status, "the recorded commands failed\""""
+    return f"""%{fence}_status = hal.fence.await until([%{fence}]) timeout_millis(%forever) flags("None") : i32
+  util.status.check_ok %{fence}_status, "the recorded commands failed\""""
 
 
 def _described(name: str, spec: TensorSpec) -> tuple[str, str]:
@@ -219,6 +232,9 @@ def _entry_function(
     yield f"util.initializer {{ {_values(kept)} = util.call @{BIND}() : () -> ({_types(kept)})"
     yield from (f"util.global.store %{name}, @korch_{name} : {_types([name])}" for name in kept)
     yield "util.return }"
+    loads = [f"%{name} = util.global.load @korch_{name} : {_types([name])}" for name in kept]
+    yield from (f"util.func public @{LOADED}() -> ({_types(kept)}) {{", *loads)
+    yield f"util.return {_values(kept)} : {_types(kept)} }}"
 
     arguments = ", ".join(f"%{name}: {_VIEW}" for name in inputs)
     yield f"util.func public @{symbol}({arguments}) -> ({_types([*outputs])})"
@@ -236,19 +252,20 @@ def _entry_function(
 
     fences = ["none"]
 
-    def then(op: str, operands: str, result: str = "") -> str:
+    def then(op: str, operands: str) -> str:
         fences.append(f"fence{len(fences)}")
-        return _queued(op, fences[-2], fences[-1], operands, result)
+        return _queued(op, fences[-2], fences[-1], operands)
 
     def copy(name: str, source: str, target: str) -> str:
         ends = f"source(%{name}_{source} : !hal.buffer)[%zero] target(%{name}_{target} : !hal.buffer)[%zero]"
         return then("copy", f"{ends} length(%{name}_bytes)")
 
-    for name in outputs:
-        yield then("alloca", "pool(%pool) type(%memory) usage(%usage)", f"%{name}_buffer =")
-        yield f": !hal.buffer{{%{name}_bytes}}"
     yield from (copy(name, "buffer", "kept") for name in inputs)
     yield then("execute", "commands(%commands)")
+    for name in outputs:  # While the device works. An allocation blocks until its fence, so it is given none.
+        yield _queued("alloca", "none", f"{name}_made", "pool(%pool) type(%memory) usage(%usage)", f"%{name}_buffer =")
+        yield f": !hal.buffer{{%{name}_bytes}}"
+        yield _awaited(f"{name}_made")
     yield from (copy(name, "kept", "buffer") for name in outputs)
     yield _awaited(fences[-1])
     yield from (_view(name, _described(name, spec)[1]) for name, spec in outputs.items())

@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 from korch.dialects.errors import KorchError
 from korch.pipeline import hal
 from korch.pipeline.archive import Archive, archive_path
-from korch.pipeline.binding import BIND, Binding, can_bind, gpu_library, using
+from korch.pipeline.binding import BIND, LOADED, Binding, can_bind, gpu_library
 from korch.pipeline.files import atomic_write
 from korch.pipeline.frontends.arrays import conform, format_shapes
 from korch.pipeline.frontends.files import check_readable
@@ -64,9 +64,8 @@ class Module:
         self.plan = plan
         self.threads = threads or min(self.signature.threads, len(os.sched_getaffinity(0)))
         self._runner: Runner | None = None
-        self._opening = threading.Lock()
-        self._staging: Binding | None = None  # For calls on another library's arrays.
-        self._staging_lock = threading.Lock()
+        self._opening = threading.RLock()
+        self._staging: Binding | None = None  # For plain calls on a GPU.
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> np.ndarray | tuple[np.ndarray, ...]:
         """The model's only output, or a tuple of them. Inputs go by position or by name."""
@@ -76,7 +75,8 @@ class Module:
     def run(self, arrays: Sequence[ArrayLike]) -> list[np.ndarray]:
         """All outputs, for all inputs in order. No output shares memory with anything else."""
         if self.is_resident(arrays):
-            return self._run_resident(arrays)
+            self.open()
+            return self._plain_binding().run_on(arrays, gpu_library(arrays))
         conformed = [conform(spec, array) for spec, array in zip(self.inputs, arrays, strict=True)]
         if self.signature.shapes:
             self._check_shapes(tuple(array.shape for array in conformed))
@@ -94,10 +94,10 @@ class Module:
         self.open()
         return Binding(self._program, self._entry, self.signature)
 
-    def _run_resident(self, arrays: Sequence[Any]) -> list[Any]:
-        with self._staging_lock:
-            self._staging = self._staging or self.bind()
-            return self._staging.run_on(arrays, gpu_library(arrays))
+    def _plain_binding(self) -> Binding:
+        with self._opening:
+            self._staging = self._staging or Binding(self._program, self._entry, self.signature, LOADED)
+            return self._staging
 
     def open(self) -> Runner:
         """Load the module on its device now, or raise because this machine cannot run it."""
@@ -140,15 +140,17 @@ class Module:
         is_on_host = self.signature.driver.startswith("local")
         if is_on_host:
             _check_cpu(self.signature)
-        device = hal.get_device(self.signature.driver, self.threads, replays=BIND in self._module.function_names)
+        is_replayed = BIND in self._module.function_names
+        device = hal.get_device(self.signature.driver, self.threads, is_replayed)
         try:
-            with using(self.signature.driver):
+            with hal.using(self.signature.driver):
                 self._program = hal.Program(self._module, device, self.archive and self.archive.index)
             invoke = self._program.function(self._entry)
         except (RuntimeError, ValueError, IndexError) as error:
             raise KorchError(f"the module does not load on this device: {hal.status_message(error)}") from error
+        if is_replayed and not is_on_host:
+            return self._plain_binding().run_on_host_arrays
         types = [spec.dtype for spec in self.outputs]
-
         staging, lock = hal.Staging(device), threading.Lock()
 
         def run_on_host(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -157,7 +159,7 @@ class Module:
                 return _unshared([hal.mapped(view, dtype) for view, dtype in zip(invoke(views), types)], held)
 
         def run_on_device(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-            with using(self.signature.driver):
+            with hal.using(self.signature.driver):
                 results = invoke([hal.upload(device, array) for array in arrays])
                 return [hal.download(device, view, dtype) for view, dtype in zip(results, types)]
 
