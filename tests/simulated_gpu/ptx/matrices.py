@@ -33,7 +33,10 @@ def _widened(words, type_name):
 
 
 def _stacked(machine, names):
-    return np.stack([machine.get_all(name, U32) for name in names])
+    stack = np.empty((len(names), *machine.shape), U32)  # `np.stack` may choose another order of the axes.
+    for position, name in enumerate(names):
+        stack[position] = machine.get(name, U32)
+    return stack
 
 
 def _left_fragment(machine, names, type_name):
@@ -55,9 +58,9 @@ def move_matrices(operands, direction, transposes):
     names = listed(names)
 
     def flipped(words):
-        if not transposes:
-            return words
-        return words.view("u2").reshape(-1, 8, 8).swapaxes(1, 2).reshape(len(words), -1).view(words.dtype)
+        if transposes:
+            words = words.view("u2").reshape(-1, 8, 8).swapaxes(1, 2).reshape(len(words), -1)
+        return words
 
     def per_row(value, threads):
         """The first lanes of each warp speak for one row each."""
