@@ -46,7 +46,12 @@ class Space:
     def check(self, addresses, width):
         if np.bitwise_or.reduce(addresses, axis=None) % width:
             raise Fault(f"a misaligned access of {width} bytes to {self.name}")
-        self.check_range(int(addresses.min()), int(addresses.max()) + width)
+        for run in self._runs(addresses):
+            self.check_range(int(run.min()), int(run.max()) + width)
+
+    def _runs(self, addresses):
+        """The addresses in sets, each of which is valid if its whole range is."""
+        return [addresses]
 
     def load(self, addresses, width, mask=None):
         """A word for each address. Those outside the mask are arbitrary."""
@@ -85,10 +90,15 @@ class Memory(Space):
         del self._starts[position], self._ends[position]
 
     def check_range(self, start, end):
-        """The threads of an instruction must all keep to one allocation, or a stray one could hide in the next."""
         position = bisect_right(self._starts, start) - 1
         if position < 0 or end > self._ends[position]:
             raise Fault(f"addresses {start:#x} to {end:#x} are outside every allocation")
+
+    def _runs(self, addresses):
+        if bisect_right(self._starts, addresses.min()) == bisect_right(self._starts, addresses.max()):
+            return [addresses]
+        owners = np.searchsorted(self._starts, addresses, side="right")
+        return [addresses[owners == owner] for owner in np.unique(owners)]
 
     def store(self, addresses, words, mask=None):
         places, words = super().store(addresses, words, mask)
