@@ -18,17 +18,27 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     with _errors_naming(path):
         target = _target(path)
         draft = target.with_name(f".korch-{secrets.token_hex(8)}.tmp")
-        file = draft.open("xb")
+        file = _open_unnamed(target.parent) or draft.open("xb")
         try:
             with file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())  # A full disk may show only now.
+                if not draft.exists():  # Given a `src_dir_fd`, which it ignores here, `link` follows the symbolic link.
+                    os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
             if target.exists():
                 shutil.copymode(target, draft)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _open_unnamed(folder: Path) -> BinaryIO | None:
+    """Even `kill -9` leaves nothing of such a file. Network file systems have none."""
+    try:
+        return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    except OSError:
+        return None
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:

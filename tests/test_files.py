@@ -1,5 +1,8 @@
 import errno
 import os
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -30,6 +33,24 @@ def test_a_fault_leaves_the_older_file_and_nothing_else(tmp_path, fault, seen):
         file.write(b"half")
         raise fault
     assert list(tmp_path.iterdir()) == [target] and target.read_bytes() == b"old"
+
+
+def test_kill_9_leaves_no_draft(tmp_path):
+    script = f"""
+import os
+from korch.pipeline.files import atomic_write
+with atomic_write({str(tmp_path / "out")!r}) as file:
+    file.write(bytes(1 << 20))
+    os.kill(os.getpid(), 9)"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_file_system_with_no_unnamed_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # As a kernel that does not know the flag sees it.
+    with atomic_write(tmp_path / "out") as file:
+        file.write(b"new")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"new"]
 
 
 @pytest.mark.parametrize(
