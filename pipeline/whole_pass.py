@@ -27,6 +27,7 @@ class Optimize(Pass):
     solver: str = "auto"
     cache: str | None = None
     estimate: bool = False
+    without: str | None = None  # Parts of tuning, with commas between them.
     plan: str | None = None  # A file to write the plan to.
     remark: Callable[[ir.Location, str], object] = _print_remark
 

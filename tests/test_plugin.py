@@ -82,6 +82,12 @@ def test_iree_compile_measures_kernels_on_this_cpu(folder, flags):
         assert len(list(cache)) == plan["trials"] > 0
 
 
+def test_parts_of_tuning_can_be_left_out(folder):
+    flags = tool("korch", "plugin-flags", "--cache", folder, "--without", "droplet", "--without", "luck").stdout.split()
+    done = tool("iree-compile", folder / "model.mlir", *flags, *HOST, "-o", folder / "no.vmfb", check=False)
+    assert done.returncode == 1 and "tuning has no part called 'luck'" in done.stderr
+
+
 def test_the_route_with_no_shim(folder):
     before, after = folder / "before.mlir", folder / "after.mlir"
     before.write_text(tool("iree-compile", folder / "model.mlir", *HOST, "--compile-to=preprocessing").stdout)

@@ -21,6 +21,7 @@ def plugin_flags(
     cache: options.CacheDirectory = None,
     plan: Annotated[Path | None, typer.Option(metavar="PLAN.json", help="Also write the plan here.")] = None,
     estimate: Annotated[bool, typer.Option("--estimate", help="Choose kernels with no measuring.")] = False,
+    without: options.Without = None,
     load_only: Annotated[bool, typer.Option("--load-only", help="For iree-opt, or a pipeline of your own.")] = False,
 ) -> None:
     """Print the flags that make the stock iree-compile run korch: iree-compile MODEL $(korch plugin-flags) ..."""
@@ -31,7 +32,8 @@ def plugin_flags(
     if re.search(r"[\s*?\[]", str(shim)):
         raise KorchError(f"a shell would split or expand the plugin's path, {shim}: choose another folder with --cache")
     cache_path, plan_path = (None if path is None else os.path.abspath(path) for path in (cache, plan))
-    chosen = Optimize(target, precision, threads, budget, solver, cache=cache_path, estimate=estimate, plan=plan_path)
+    parts = ",".join(without or ()) or None
+    chosen = Optimize(target, precision, threads, budget, solver, cache_path, estimate, parts, plan_path)
     given = [
         f"{name}={'true' if value is True else quote(str(value), safe='/:')}"
         for name, value in vars(chosen).items()

@@ -24,8 +24,10 @@ def _run(module: ir.Module, text: str) -> ir.Module:
 
     try:
         options = with_options(Optimize, text)
-        paths: dict[str, Any] = {name: unquote(path) for name in ("cache", "plan") if (path := getattr(options, name))}
-        replace(options, **paths, remark=lambda *remark: remarks.append(remark))(module.operation)
+        plain: dict[str, Any] = {
+            name: unquote(value) for name, value in vars(options).items() if isinstance(value, str)
+        }
+        replace(options, **plain, remark=lambda *remark: remarks.append(remark))(module.operation)
     except KorchError as error:
         return _with(ir.Module.create(), "korch.errors", [(module.operation.location, f"korch: {error}")])
     *left, summary = remarks

@@ -31,7 +31,13 @@ def optimize_in_place(module: ir.Operation, options: Optimize) -> None:
     _remark_on_what_is_left(module, options)
     with showing_progress() as progress:
         settings = Settings(
-            options.budget, options.solver, options.cache, estimate, progress=progress, calls_may_overlap=True
+            options.budget,
+            options.solver,
+            options.cache,
+            estimate,
+            progress=progress,
+            calls_may_overlap=True,
+            without=tuple(options.without.split(",")) if options.without else (),
         )
         with open_tuner(device, settings) as tuner:
             model = _as_model(module) if device.is_present else "it cannot run here"
