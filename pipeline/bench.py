@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from korch.dialects.errors import KorchError
 from korch.pipeline.cache import Cache
 from korch.pipeline.check.module import Judge
-from korch.pipeline.compiler import bytecode
-from korch.pipeline.contest import Contest
+from korch.pipeline.contest import Contest, Source
 from korch.pipeline.devices import Device
 from korch.pipeline.frontends.model import Model
 from korch.pipeline.measure import Progress
@@ -76,7 +76,7 @@ def bench(
     with_stock: bool = True,
 ) -> Report:
     """`model` is as it was imported, and gives the inputs."""
-    judge = Judge(model, device.target.precision)
+    judge = Judge(model, device.target.precision, cache)
     rivals = {OURS: _Rival(partial(ours.run, model.samples))}
     if with_stock:
         with LocalWorkers() as workers:
@@ -121,12 +121,10 @@ def _stock_rivals(
     flags = {_DEFAULT: _TARGET_FLAGS[backend]}
     flags |= {name: (*flags[_DEFAULT], *map(_FLAGS.__getitem__, name.split())) for name in _FLAG_SETS[backend]}
     describe(model.module.operation, model.inputs, model.outputs, device)
-    sources = dict.fromkeys(flags, bytecode(model.module.operation))
-    compiled = Contest(device, workers, cache, model.samples).compile(
-        sources, flags, dict.fromkeys(flags, COMPILE_LIMIT_S)
-    )
+    contest, source = Contest(device, workers, cache, model.samples), Source(model.module.operation)
+    compiled = dict(zip(flags, contest.compile_with(source, list(flags.values()), COMPILE_LIMIT_S)))
     faults = {name: f"does not compile: {each}" for name, each in compiled.items() if isinstance(each, str)}
-    modules = {name: each for name, each in compiled.items() if isinstance(each, bytes)}
+    modules = {name: each.path for name, each in compiled.items() if not isinstance(each, str)}
     names, ranks = list(modules), {}
     jobs = [(modules[name], threads, model.samples) for name in names]
     for done, (index, outcome) in enumerate(workers.map(_try_out, jobs, timeout_s=TRIAL_LIMIT_S, alone=True), 1):
@@ -144,7 +142,7 @@ def _stock_rivals(
     return {STOCK: rival(_DEFAULT), BEST_STOCK: rival(min(ranks, key=ranks.__getitem__, default=_DEFAULT))}
 
 
-def _try_out(job: tuple[bytes, int, Sequence[np.ndarray]]) -> tuple[float, list[np.ndarray]]:
+def _try_out(job: tuple[Path, int, Sequence[np.ndarray]]) -> tuple[float, list[np.ndarray]]:
     """The least time of a call in seconds, and the outputs."""
     code, threads, samples = job
     module = Module(code, threads=threads)

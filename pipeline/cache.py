@@ -1,5 +1,6 @@
 """What earlier runs measured and compiled. Timings are small and kept; code is large and evicted."""
 
+import hashlib
 import json
 import os
 import time
@@ -7,7 +8,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import BinaryIO, NamedTuple, Self
 
 import platformdirs
 
@@ -16,6 +17,7 @@ from korch.pipeline.database import Database
 FORMAT_VERSION = 1  # In the files' names, so that two versions of korch can share a directory.
 MAX_BLOB_BYTES = 2 << 30
 LARGEST_BLOB_BYTES = 900_000_000  # SQLite refuses a row of 10^9 bytes.
+PIECE_BYTES = 16 << 20  # SQLite makes copies of a row in memory, so a file is stored in pieces.
 USE_RESOLUTION_S = 600  # A blob's last use is noted this coarsely, so that a warm run seldom writes.
 
 MEASUREMENTS_SCHEMA = """
@@ -155,6 +157,28 @@ class Cache:
         self._blobs.write("INSERT OR REPLACE INTO blobs VALUES (?, ?, ?, ?, ?)", record)
         if self.blob_usage()[1] > self._max_blob_bytes:
             self.prune_blobs(self._max_blob_bytes)
+
+    def get_file(self, key: str, file: BinaryIO) -> bool:
+        """Write what `put_file` stored to `file`. False means that some of it is gone, and `file` holds no whole."""
+        pieces = self.get_blob(f"file:{key}")
+        if pieces is None:
+            return False
+        for piece in json.loads(pieces):
+            if (data := self.get_blob(piece)) is None:
+                return False
+            file.write(data)
+        return True
+
+    def put_file(self, key: str, path: Path) -> None:
+        """A piece is named by its contents, so two runs that store one key at once cannot mix their files."""
+        if path.stat().st_size > self._max_blob_bytes:
+            return
+        pieces = []
+        with path.open("rb") as file:
+            while data := file.read(PIECE_BYTES):
+                pieces.append(f"piece:{hashlib.sha256(data).hexdigest()}")
+                self.put_blob(pieces[-1], data)
+        self.put_blob(f"file:{key}", json.dumps(pieces).encode())
 
     def blob_usage(self) -> tuple[int, int]:
         """How many blobs there are, and their bytes."""

@@ -23,6 +23,8 @@ class ClusterWorkers(SlotWorkers):
     alike, and each machine needs this version of korch. The jobs of a lost machine run again on the others.
     """
 
+    are_local = False
+
     def __init__(self, address: str, *, use_gpus: bool = True) -> None:
         super().__init__()
         if importlib.util.find_spec("ray") is None:

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 
 from iree.compiler import ir, version
 from iree.compiler.tools.binaries import find_tool
@@ -30,10 +31,16 @@ def bytecode(module: ir.Operation) -> bytes:
     return buffer.getvalue()
 
 
-def iree_compile(source: str | bytes, flags: Sequence[str], limit_s: float | None = None) -> bytes:
-    """Compile MLIR text or bytecode in a process of its own, so that a crash is an error like any other."""
-    data = source.encode() if isinstance(source, str) else source
-    command = [find_tool("iree-compile"), "-", "--mlir-print-op-on-diagnostic=false", *flags]
+def iree_compile(
+    source: str | bytes | Path, flags: Sequence[str], limit_s: float | None = None, output: Path | None = None
+) -> bytes:
+    """Compile MLIR text or bytecode in a process of its own, so that a crash is an error like any other.
+
+    The result is returned, unless it goes to `output`.
+    """
+    name, data = (str(source), b"") if isinstance(source, Path) else ("-", source)
+    data = data.encode() if isinstance(data, str) else data
+    command = [find_tool("iree-compile"), name, "-o", str(output or "-"), "--mlir-print-op-on-diagnostic=false", *flags]
     try:
         done = subprocess.run(command, input=data, capture_output=True, check=False, timeout=limit_s)
     except subprocess.TimeoutExpired:

@@ -16,7 +16,7 @@ from korch.pipeline.shapes.optimize import optimize_shapes
 from korch.pipeline.shapes.variants import ShapeLists, variants
 from korch.pipeline.shipping import optimize_model
 from korch.pipeline.tuner import Settings, Tuner, no_progress, open_tuner
-from korch.pipeline.weights import WeightStore, weight_bytes
+from korch.pipeline.weights import weight_bytes
 
 MAX_EMBEDDED_BYTES = 2_000_000_000  # Of weights. A .vmfb cannot grow much beyond this.
 
@@ -67,5 +67,5 @@ def _optimize_all(models: Sequence[Model], tuner: Tuner, max_embedded_bytes: int
     if weight_bytes(models[0].module.operation) > max_embedded_bytes:
         if settings.cluster:
             raise KorchError("a model whose weights need an .irpa cannot be sent to a cluster: tune it on its device")
-        tuner = replace(tuner, weights=WeightStore())
+        tuner = replace(tuner, has_archive=True)
     return optimize_model(models[0], tuner) if len(models) == 1 else optimize_shapes(models, tuner)

@@ -2,28 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import IO, BinaryIO
-
-from iree.compiler import ir
+from typing import BinaryIO
 
 from korch.pipeline.check.module import Agreement
+from korch.pipeline.contest import Source
 from korch.pipeline.plan import Plan, plans_of
 from korch.pipeline.report.page import render
 from korch.pipeline.runtime import Module
+from korch.pipeline.spool import Spool
 
 
 @dataclass
 class Entrant:
     """A whole module that may be shipped."""
 
-    source: ir.Operation
-    code: bytes | str  # Or why it does not compile.
+    source: Source
+    code: Spool | str  # Or why it does not compile.
     agreement: Agreement | None = None  # None where it could not be run.
-    archive: IO[bytes] | None = None  # A temporary .irpa, if its weights are not in `code`.
-
-    @property
-    def archive_path(self) -> str | None:
-        return self.archive.name if self.archive else None
+    archive: Spool | None = None  # An .irpa, if its weights are not in `code`.
 
     @property
     def fault(self) -> str | None:
@@ -32,15 +28,15 @@ class Entrant:
         return self.agreement.fault if self.agreement else None
 
     @property
-    def vmfb(self) -> bytes:
-        assert isinstance(self.code, bytes), self.code
+    def vmfb(self) -> Spool:
+        assert isinstance(self.code, Spool), self.code
         return self.code
 
 
 class Optimized(Module):
     def __init__(self, entrant: Entrant, plan: Plan, listings: Mapping[str, Callable[[], str]]) -> None:
-        super().__init__(entrant.vmfb, plan=plan, archive=entrant.archive_path)
-        self.source = entrant.source
+        super().__init__(entrant.vmfb.path, plan=plan, archive=entrant.archive.path if entrant.archive else None)
+        self.source = entrant.source.module
         self._archive_file, self._listings = entrant.archive, listings
 
     def report(self) -> str:

@@ -5,7 +5,10 @@ already packed the intermediates by lifetime, to export the functions that `bind
 """
 
 import math
+import shutil
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from pathlib import Path
 
 from iree.compiler import ir
 
@@ -15,10 +18,12 @@ from korch.pipeline.binding import APPEND, BEGIN, BIND, END, LOADED, RUN, can_bi
 from korch.pipeline.compiler import iree_compile
 from korch.pipeline.frontends.model import TensorSpec
 from korch.pipeline.signature import REFLECTION_KEY, Signature, entry_function
+from korch.pipeline.spool import Spool
 
 REPLAY_FORMAT = 2  # A part of the cache's key for a replayed module.
 # With a table of bindings, the CUDA driver would walk the commands on the host at each submission.
 _TO_HAL = ("--compile-to=hal", "--iree-hal-indirect-command-buffers=false")
+_RESOURCES = b"{-#\n"
 _COMMANDS, _VIEW = "!hal.command_buffer", "!hal.buffer_view"
 _CREATE, _ALLOCA = "hal.command_buffer.create", "hal.device.queue.alloca"
 _BARRIER = "hal.command_buffer.execution_barrier"
@@ -60,14 +65,21 @@ _CONSTANTS = """
 """
 
 
-def compile_replayed(source: str | bytes, flags: Sequence[str]) -> bytes:
+def compile_replayed(source: str | bytes | Path, flags: Sequence[str], output: Path | None = None) -> bytes:
     """Raises `Unsupported` unless a call is always the same commands. Only a described entry function is replaced."""
-    with ir.Context(), ir.Location.unknown():
-        module = ir.Module.parse(iree_compile(source, [*flags, *_TO_HAL]))
+    # Text, because bytecode loses the weights that IREE has packed into a `util.composite`.
+    plain, rewritten = Spool(), Spool()
+    iree_compile(source, [*flags, *_TO_HAL], output=plain.path)
+    with plain.path.open("rb") as text, rewritten.writing() as file, ir.Context(), ir.Location.unknown():
+        # The weights follow the ops, which only name them. They are passed on unread.
+        module = ir.Module.parse(b"".join(takewhile(_RESOURCES.__ne__, text)))
         add_replay(module.operation)
-        # Not bytecode, which loses the weights that IREE has packed into a `util.composite`.
-        rewritten = module.operation.get_asm(binary=True)
-    return iree_compile(rewritten, [*flags, "--compile-from=hal"])
+        # With locations, or the code would hold this file's name, which differs from run to run.
+        module.operation.print(file=file, binary=True, enable_debug_info=True)
+        if text.peek():
+            file.write(_RESOURCES)
+            shutil.copyfileobj(text, file)
+    return iree_compile(rewritten.path, [*flags, "--compile-from=hal"], output=output)
 
 
 def add_replay(module: ir.Operation) -> None:

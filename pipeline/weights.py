@@ -2,23 +2,22 @@
 
 import hashlib
 import math
-import tempfile
+import mmap
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO
 
 import iree.runtime as rt
 import numpy as np
 from iree.compiler import ir
 
 from korch.dialects.constants import is_resource, read_array, resource_attribute
-from korch.dialects.errors import KorchError
 from korch.dialects.tensor import NUMPY_TYPES
 from korch.pipeline.archive import digest
 from korch.pipeline.hal import ALIGNMENT, address_of
+from korch.pipeline.spool import Spool
 
 WEIGHT_PREFIX = "korch_weight_"
 _MIN_BYTES = 4096  # A smaller constant stays in the code, where IREE can fold it.
+_MIN_MAPPED_BYTES = 1 << 28
 
 
 def weight_bytes(module: ir.Operation) -> int:
@@ -52,20 +51,12 @@ def _weights(module: ir.Operation) -> list[tuple[ir.Operation, str]]:
     return found
 
 
-@contextmanager
-def _writing() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError) as error:
-        raise KorchError(f"cannot keep the weights in {tempfile.gettempdir()}: {error}. Set TMPDIR.") from error
-
-
 class WeightStore:
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  It lives as long as the store.
+        self._file = Spool()
         self._places: dict[str, tuple[int, int]] = {}  # Offsets and lengths, by key.
         self._end = 0
-        self._mappings = [np.empty(0, np.uint8)]  # All are kept, so that no address is used twice.
+        self._mappings: list[mmap.mmap] = []  # All are kept, so that no address is used twice.
         self._keys_by_address: dict[tuple[int, int], str] = {}
         self._keys_by_attribute: dict[str, str] = {}
 
@@ -79,23 +70,28 @@ class WeightStore:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         key = self._keys_by_address.get((address_of(data), data.size)) or digest(data.data)
         if key not in self._places:
-            with _writing():
-                self._file.seek(self._end)
-                self._file.write(data.data)
-                self._file.flush()
+            with self._file.writing() as file:
+                file.seek(self._end)
+                file.write(data.data)
             self._places[key] = self._end, data.size
             self._end += math.ceil(data.size / ALIGNMENT) * ALIGNMENT
         return key
 
     def _map(self, key: str) -> np.ndarray:
         offset, length = self._places[key]
-        if offset + length > len(self._mappings[-1]):
+        if not self._mappings or offset + length > len(self._mappings[-1]):
             # Each mapping holds a file descriptor, so one covers the hole that later weights will fill.
-            with _writing():
-                self._mappings.append(np.asarray(np.memmap(self._file, np.uint8, "r+", shape=2 * (offset + length))))
-        data = self._mappings[-1][offset : offset + length]
+            with self._file.writing() as file:
+                size = file.truncate(max(2 * self._end, _MIN_MAPPED_BYTES))
+                self._mappings.append(mmap.mmap(file.fileno(), size))
+        data = np.frombuffer(self._mappings[-1], np.uint8, length, offset)
         self._keys_by_address[address_of(data), length] = key
         return data
+
+    def unload(self) -> None:
+        """Give back the memory of the weights that have been read. They come from the file again when needed."""
+        for mapping in self._mappings:
+            mapping.madvise(mmap.MADV_DONTNEED)
 
     def externalize(self, module: ir.Operation) -> None:
         """Make each weight a parameter. Equal weights get equal symbols, in whichever module they are."""
@@ -133,13 +129,13 @@ class WeightStore:
                 array = self._map(key).view(NUMPY_TYPES[str(shaped.element_type)])
                 op.attributes["initial_value"] = resource_attribute(array, shaped, "korch")
 
-    def archive(self, module: ir.Operation) -> IO[bytes]:
-        """A temporary .irpa with the parameters of a module."""
-        index, handle = rt.ParameterIndex(), rt.FileHandle.wrap_fd(self._file.fileno())
-        for key in dict.fromkeys(key for _, key in self._parameters(module)):
-            offset, length = self._places[key]
-            index.add_from_file_handle(key, handle, length, offset=offset)
-        with _writing():
-            file = tempfile.NamedTemporaryFile(prefix="korch-", suffix=".irpa")  # noqa: SIM115  The caller keeps it.
-            index.create_archive_file(file.name)
-        return file
+    def archive(self, module: ir.Operation) -> Spool:
+        """An .irpa with the parameters of a module."""
+        index, archive = rt.ParameterIndex(), Spool()
+        with self._file.path.open("rb") as weights, archive.writing():
+            handle = rt.FileHandle.wrap_fd(weights.fileno())
+            for key in dict.fromkeys(key for _, key in self._parameters(module)):
+                offset, length = self._places[key]
+                index.add_from_file_handle(key, handle, length, offset=offset)
+            index.create_archive_file(str(archive.path))
+        return archive

@@ -19,6 +19,8 @@ MAX_LOSSES = 3  # A job that was on this many lost machines may be what takes th
 class Workers(Protocol):
     """A context manager, used from one thread. Processes start with their first job, and keep their globals."""
 
+    are_local: bool  # Whether a job can open this process's files.
+
     def map(
         self, function: Callable[[Job], Result], jobs: Iterable[Job], *, timeout_s: float, alone: bool
     ) -> Iterator[tuple[int, Result | Failure]]:
@@ -114,6 +116,8 @@ class SlotWorkers:
 
 class LocalWorkers(SlotWorkers):
     """`count` processes that compile (by default one for each usable core), and one more that measures."""
+
+    are_local = True
 
     def __init__(self, count: int | None = None) -> None:
         super().__init__()

@@ -29,8 +29,7 @@ from korch.passes.rewrite import Rewrite
 from korch.passes.selection.oracle import Oracle, Outcome, Trial
 from korch.passes.selection.select import Decision, Select
 from korch.pipeline.check.module import Judge
-from korch.pipeline.compiler import bytecode
-from korch.pipeline.contest import Contest
+from korch.pipeline.contest import Contest, Source
 from korch.pipeline.devices import find_device
 from korch.pipeline.files import atomic_write
 from korch.pipeline.frontends import Model, load_model
@@ -100,7 +99,7 @@ def build(step: Step, model: Model, tuner: Tuner, oracle: Oracle, judge: Judge) 
     reserve_scratch(module)
 
     contest = Contest(tuner.device, tuner.workers, tuner.cache, model.samples)
-    code = contest.compile({step.name: bytecode(module)})[step.name]
+    code = contest.compile(Source(module))
     if isinstance(code, str):
         raise korch.KorchError(code)
     outputs = contest.outputs(code)
@@ -113,7 +112,11 @@ def build(step: Step, model: Model, tuner: Tuner, oracle: Oracle, judge: Judge) 
     choices = [choice for decision in decisions for choice in decision.plan]
     uses = Counter(primitive for choice in choices for primitive in choice.candidate.primitives)
     kernels = [{"us": each.latency_us, "primitives": list(map(label, each.candidate.primitives))} for each in choices]
-    return code, {"kernels": kernels, "recomputed": uses.total() - len(uses), "error": agreement.error}
+    return code.path.read_bytes(), {
+        "kernels": kernels,
+        "recomputed": uses.total() - len(uses),
+        "error": agreement.error,
+    }
 
 
 def source_of(name: str, folder: Path) -> Path:

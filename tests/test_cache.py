@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import resource
@@ -71,6 +72,18 @@ def test_evicts_the_least_recently_used_blob(tmp_path, monkeypatch):
         cache.put_blob("c", b"c" * 10)
         cache.put_blob("d", b"d" * 26)
         assert [key for key in "abcd" if cache.get_blob(key)] == ["a", "c"]
+
+
+def test_a_file_comes_back_whole_or_not_at_all(tmp_path, monkeypatch):
+    monkeypatch.setattr("korch.pipeline.cache.PIECE_BYTES", 1000)
+    data, copy = np.random.default_rng(0).bytes(3500), io.BytesIO()
+    (tmp_path / "module").write_bytes(data)
+    with Cache(tmp_path) as cache:
+        cache.put_file("module", tmp_path / "module")
+        assert cache.get_file("module", copy) and copy.getvalue() == data
+        assert not cache.get_file("other", copy)
+        assert cache.prune_blobs(3500) == 1
+        assert not cache.get_file("module", copy)
 
 
 def test_damaged_code_is_a_miss(directory):

@@ -6,6 +6,7 @@ import pytest
 from small_models import dense_layer, onnx_model
 
 from korch.passes.fission import Fission
+from korch.pipeline.cache import Cache
 from korch.pipeline.check.module import Judge, compare, first_difference, interpret
 from korch.pipeline.frontends import TensorSpec, load_model
 
@@ -88,6 +89,18 @@ def test_rounding_noise_is_no_fault_but_a_real_difference_is():
     assert compare([in_order], judge.expected, model.outputs).fault
     assert judge([in_order]).fault is None
     assert judge([in_order * 1.5]).fault
+
+
+def test_what_numpy_worked_out_is_kept_for_the_same_weights_and_inputs(tmp_path, monkeypatch):
+    def judged(scale, x, precision="exact"):
+        source = onnx_model("(float[2048] x) => (float[2048] y)", "y = Mul(x, w)", w=np.full(2048, scale, np.float32))
+        model = replace(load_model(source, inputs={"x": np.full(2048, x, np.float32)}), reference=None)
+        with Cache(tmp_path) as cache:
+            return Judge(model, precision, cache)([np.full(2048, 6.01, np.float32)]).fault
+
+    assert judged(2, 3) and not judged(2, 3.005) and not judged(2.00333, 3)
+    monkeypatch.setattr(Judge, "_sample_noise", None)
+    assert judged(2, 3) and not judged(2, 3, "f16")
 
 
 def test_the_framework_overrules_the_imported_module():

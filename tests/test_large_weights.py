@@ -6,6 +6,7 @@ from test_several_shapes import W, arrays, assert_right, model, stock_run
 
 import korch
 from korch.dialects import constants
+from korch.pipeline.compiler import bytecode
 from korch.pipeline.contest import Contest
 from korch.pipeline.weights import WeightStore
 
@@ -13,11 +14,11 @@ from korch.pipeline.weights import WeightStore
 @pytest.fixture(scope="module")
 def vmfb(tmp_path_factory):
     """Both our module and stock IREE's are built and timed, and neither's weights reach a compiler or hex text."""
-    folder, compile_all, sizes = tmp_path_factory.mktemp("large"), Contest.compile, []
+    folder, compile_one, sizes = tmp_path_factory.mktemp("large"), Contest.compile, []
 
-    def recording(self, sources, **options):
-        sizes.extend(map(len, sources.values()))
-        return compile_all(self, sources, **options)
+    def recording(self, source, *options):
+        sizes.append(len(bytecode(source.module)))
+        return compile_one(self, source, *options)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Contest, "compile", recording)

@@ -1,7 +1,10 @@
 """Checking a finished module against the model that it was made from."""
 
-from collections.abc import Sequence
+import ctypes
+import io
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from iree.compiler import ir
@@ -11,8 +14,10 @@ from korch.dialects.evaluate import Arrays, evaluate
 from korch.dialects.primitive import Primitive
 from korch.dialects.tensor import NARROW_FLOATS, NUMPY_TYPES, Tensor, is_float
 from korch.passes.fission import Fission
+from korch.pipeline.cache import Cache
 from korch.pipeline.check.agreement import Agreement, compare, loosest
 from korch.pipeline.check.meaning import Arithmetic, Interpreter, interpret, with_noise
+from korch.pipeline.digests import module_digest, result_key
 from korch.pipeline.frontends.model import Model, TensorSpec
 
 __all__ = ["Agreement", "Judge", "compare", "first_difference", "interpret"]
@@ -26,10 +31,11 @@ class Judge:
 
     The source framework has the last word, because importers are wrong too. The imported module is the reference only
     where there is no framework, and otherwise just tells how much of a difference rounding can explain.
+    The framework is asked in each run. What NumPy works out from the imported module is slow, and goes to the `cache`.
     """
 
-    def __init__(self, model: Model, precision: str = "exact") -> None:
-        self._model = model
+    def __init__(self, model: Model, precision: str = "exact", cache: Cache | None = None) -> None:
+        self._model, self._cache = model, cache
         self._imported = model.module.operation.clone(ip=False).operation
         self._asked = precision
         self._precision = loosest(precision, *_narrow_types(self._imported))
@@ -38,7 +44,11 @@ class Judge:
     @cached_property
     def expected(self) -> list[np.ndarray] | None:
         """The reference's outputs. It is None for a model with no framework and with ops that only IREE runs."""
-        return self._model.reference(self._model.samples) if self._model.reference else self._exact
+        if not self._model.reference:
+            return self._exact
+        outputs = self._model.reference(self._model.samples)
+        ctypes.CDLL(None).malloc_trim(0)  # Or the heap keeps the room of the framework's copy of the weights.
+        return outputs
 
     def use_reference(self, name: str, outputs: list[np.ndarray]) -> None:
         """Give a model that has no reference another one, such as stock IREE."""
@@ -76,17 +86,47 @@ class Judge:
         return interpret(self._primitives, self._model.samples, arithmetic)
 
     @cached_property
+    def _digest(self) -> str:
+        return module_digest(self._primitives)
+
+    def _remembered(self, kind: str, work_out: Callable[[], list[np.ndarray] | None]) -> list[np.ndarray] | None:
+        """`work_out` depends on the imported module and the samples alone."""
+        if self._cache is None:
+            return work_out()
+        key = result_key(kind, self._model.samples, self._digest)
+        if known := self._cache.get_blob(key):
+            return _decoded(known)
+        if (arrays := work_out()) is not None:
+            self._cache.put_blob(key, _encoded(arrays))
+        return arrays
+
+    @cached_property
     def _exact(self) -> list[np.ndarray] | None:
-        return interpret(self._primitives, self._model.samples)
+        return self._remembered("meaning", lambda: interpret(self._primitives, self._model.samples))
 
     @cached_property
     def _noise(self) -> list[np.ndarray] | None:
+        return self._remembered("noise", self._sample_noise)
+
+    def _sample_noise(self) -> list[np.ndarray] | None:
         """How far right computations in the declared types stray from the float64 one."""
         if self._exact is None:
             return None
         rng = np.random.default_rng(0)
         runs = [self._interpret(with_noise(rng)) or [] for _ in range(_NOISE_SAMPLES)]
         return [np.max([_distance(each, exact) for each in noisy], 0) for exact, *noisy in zip(self._exact, *runs)]
+
+
+def _encoded(arrays: Sequence[np.ndarray]) -> bytes:
+    """An .npz file has no name for bfloat16, so the types go into the arrays' names."""
+    file = io.BytesIO()
+    named: dict[str, Any] = {f"{number} {array.dtype.name}": array for number, array in enumerate(arrays)}
+    np.savez(file, **named)
+    return file.getvalue()
+
+
+def _decoded(data: bytes) -> list[np.ndarray]:
+    return [array.view(name.split()[1]) for name, array in np.load(io.BytesIO(data), allow_pickle=False).items()]
 
 
 def _distance(noisy: np.ndarray, exact: np.ndarray) -> np.ndarray:
