@@ -108,6 +108,14 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return result
 
 
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """Lowest power first."""
+    total = const(coefficients[-1], x.dtype)
+    for coefficient in coefficients[-2::-1]:
+        total = apply("fma", total, x, const(coefficient, x.dtype))
+    return total
+
+
 def convert(value: Expr, dtype: str, *, implied: bool = False) -> Expr:
     """A float as another float type."""
     if value.dtype == dtype:
@@ -118,6 +126,10 @@ def convert(value: Expr, dtype: str, *, implied: bool = False) -> Expr:
     if have < want:
         return apply("extf", value, dtype=dtype)
     return apply("truncf", value, dtype=dtype, data=IMPLIED if implied else None)
+
+
+def unwidened(value: Expr) -> Expr:
+    return value.args[0] if value.op == "extf" else value
 
 
 def reduce(combiner: str, body: Expr, variables: Iterable[Expr]) -> Expr:

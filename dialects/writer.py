@@ -71,7 +71,22 @@ class PrimitiveWriter:
     def __call__(self, result: Tensor) -> str:
         missing = self._graph.needed_for([result], self._written)
         self._written.update(missing)
-        return "\n".join(map(self._define, missing))
+        return "\n".join(map(self._define, self._with_companions_together(missing)))
+
+    def _with_companions_together(self, order: Sequence[Tensor]) -> list[Tensor]:
+        """A second pass over a reduction's operand goes before other readers of the first, to share its kernel."""
+        places = {tensor: (place, 0) for place, tensor in enumerate(order)}
+        for tensor in order:
+            second, *others = self._graph.producers[tensor]
+            for first in (self._graph.producers[each][0] for each in second.inputs if each in places):
+                if (
+                    second.reduced
+                    and first.reduced
+                    and not others
+                    and {*second.inputs} == {first.output, *first.inputs}
+                ):
+                    places[tensor] = places[first.output][0], places[first.output][1] + 1
+        return sorted(order, key=places.__getitem__)
 
     def _define(self, tensor: Tensor) -> str:
         choices, name = self._graph.producers[tensor], value_name(tensor)

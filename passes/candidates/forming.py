@@ -1,11 +1,11 @@
 """Turning a set of primitives into a kernel: which of them share a loop nest, and which rows the nests share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 from korch.dialects.errors import Unsupported
-from korch.dialects.expr import Expr, points, walk
+from korch.dialects.expr import Expr, axes_of, points, unflatten, walk
 from korch.dialects.kernel import Group, Kernel, Stage, Store
 from korch.dialects.primitive import Primitive, covers_once, reads_only_constants
 from korch.dialects.scalar import cost_of, load, loads, replace_loads
@@ -140,6 +140,9 @@ def _absorb(stages: list[Stage], primitive: Primitive, is_stored: bool) -> list[
         stored = replace(stage, stores=(*stage.stores, Store(access, access))) if is_stored else stage
         return [_inline(stored, primitive) if each is stage else each for each in stages]
 
+    if blocked := _in_blocks(stages, uses, primitive, is_stored):
+        return blocked
+
     can_inline = not primitive.reduced and not is_stored
     evaluations = sum(points(stage.axes) * points(stage.reduced) for stage, _ in uses)
     shared = _shared_rows(uses, primitive)
@@ -164,6 +167,26 @@ def _split_into_tiles(stage: Stage, tensor: Tensor) -> Stage:
     return stage.split(steps)
 
 
+def _in_blocks(
+    stages: list[Stage], uses: Sequence[tuple[Stage, Expr]], primitive: Primitive, is_stored: bool
+) -> list[Stage] | None:
+    """Where each of the kernel's last rows sums a block of a stored tensor's last axis, it computes that block too."""
+    if not is_stored or not all(stage.rows and len(stage.reduced) == 1 for stage, _ in uses):
+        return None
+    tensor, count, length = primitive.output, uses[0][0].rows[-1].extent, uses[0][0].reduced[0].extent
+    is_by_block = (access.args[-1:] == (stage.rows[-1] * length + stage.reduced[0],) for stage, access in uses)
+    if not all(is_by_block) or count * length != tensor.shape[-1]:
+        return None
+    view = Tensor(-tensor.id, (*tensor.shape[:-1], count, length), tensor.dtype)
+    *outer, block, place = axes_of(view.shape)
+    whole = (*outer, block * length + place)
+    blocks = Primitive(view, primitive.at(whole))
+    reader = {tensor: lambda indices: load(view, (*indices[:-1], *unflatten(indices[-1], (count, length))))}
+    first, *others = _absorb([_with_loads(each, reader) for each in stages], blocks, is_stored=True)
+    stores = (*first.stores, Store(load(tensor, whole), blocks.body))
+    return [replace(first, stores=stores), *others]
+
+
 def _shared_rows(uses: Sequence[tuple[Stage, Expr]], primitive: Primitive) -> dict[int, Expr]:
     """For each of the kernel's rows that all uses put at the same index, the primitive's axis there."""
     return {
@@ -176,7 +199,10 @@ def _shared_rows(uses: Sequence[tuple[Stage, Expr]], primitive: Primitive) -> di
 
 
 def _inline(stage: Stage, primitive: Primitive) -> Stage:
-    if all(access.data != primitive.output for access in stage.loads):
+    return _with_loads(stage, {primitive.output: primitive.at})
+
+
+def _with_loads(stage: Stage, readers: Mapping[Tensor, Callable[[Sequence[Expr]], Expr]]) -> Stage:
+    if all(access.data not in readers for access in stage.loads):
         return stage
-    reader = {primitive.output: primitive.at}
-    return replace(stage, stores=tuple(Store(each.target, replace_loads(each.value, reader)) for each in stage.stores))
+    return replace(stage, stores=tuple(Store(each.target, replace_loads(each.value, readers)) for each in stage.stores))

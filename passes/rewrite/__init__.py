@@ -29,6 +29,7 @@ REWRITE_RULES.update(
         "upsampling": convolution.fold_upsampling,
         "winograd": convolution.winograd,
         "few-channels": convolution.widen_few_channels,
+        "pad-channels": packing.pad_channels,
         "separable": convolution.separate_window,
         "norm": norms.scale_afterwards,
         "variance": norms.split_variance,

@@ -7,7 +7,7 @@ from itertools import pairwise
 from korch.dialects.errors import Unsupported
 from korch.dialects.expr import Expr, axes_of, points, var, walk
 from korch.dialects.primitive import Contraction, Primitive, reads_only_constants
-from korch.dialects.scalar import apply, is_const, load, loads, rebuild, substitute
+from korch.dialects.scalar import apply, is_const, load, loads, rebuild, substitute, unwidened
 from korch.passes.rewrite.builder import Rewriter
 
 _MAX_PIECES = 8
@@ -70,7 +70,7 @@ def contract_before_resize(build: Rewriter, primitive: Primitive) -> Expr | None
         return None
 
     def at_low_resolution(term: Expr) -> Expr:
-        access = term.args[0] if term.op == "extf" else term
+        access = unwidened(term)
         if access.op != "load" or access.data.constant:
             raise Unsupported
         pixels = dict(enumerate(axes_of(access.data.shape, "pixel")))

@@ -22,7 +22,7 @@ def _centred(build: Rewriter, value: Expr, summed: tuple[Expr, ...]) -> tuple[Ex
 
 def split_variance(build: Rewriter, primitive: Primitive) -> Expr | None:
     """Chan's formula. Each block sums the squares about its own mean, and so need not wait for the whole mean."""
-    blocks = row_blocks(primitive, build.target) if primitive.reduced else None
+    blocks = row_blocks(build, primitive) if primitive.reduced else None
     if blocks is None or primitive.body.data[0] != "addf":
         return None
     square = primitive.body.args[0]

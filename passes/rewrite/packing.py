@@ -1,13 +1,27 @@
-"""Packing a contraction's right operand in the order in which a kernel reads it."""
+"""Packing a contraction's operands in the order in which a kernel reads them."""
 
 import math
 
-from korch.dialects.expr import Expr, extents, flatten, minimum, points, unflatten, var
+from korch.dialects.expr import Expr, axes_of, extents, flatten, minimum, points, split_sum, unflatten, var
 from korch.dialects.primitive import Contraction, Primitive, reads_only_constants
-from korch.dialects.scalar import apply, convert, offset_of, reduce, substitute, transform
+from korch.dialects.scalar import (
+    apply,
+    const,
+    convert,
+    load,
+    offset_of,
+    reduce,
+    select,
+    substitute,
+    transform,
+    unwidened,
+    within,
+)
 from korch.passes.rewrite.builder import Rewriter
+from korch.passes.rewrite.linear import with_weights
 
 _CPU_PANEL = 16  # Columns side by side: a cache line of f32. A GPU's matrix units want single columns.
+_GPU_RUN = 4  # Elements that are loaded as one, at the least.
 
 
 def _packed(build: Rewriter, product: Contraction) -> Expr:
@@ -15,7 +29,7 @@ def _packed(build: Rewriter, product: Contraction) -> Expr:
     columns = points(product.n)
     width = _CPU_PANEL if build.target.backend == "cpu" and columns > _CPU_PANEL // 4 else 1
     panel, place = var("panel", math.ceil(columns / width)), var("place", width)
-    narrow = product.right.args[0] if product.right.op == "extf" else product.right
+    narrow = unwidened(product.right)
     column = minimum(panel * width + place, columns - 1)
     element = substitute(narrow, dict(zip(product.n, unflatten(column, extents(product.n)))))
     packed = build.store(element, [*product.batch, panel, *product.k, place])
@@ -57,7 +71,39 @@ def pack_operand(build: Rewriter, primitive: Primitive) -> Expr | None:
     product = primitive.contraction
     if not product or build.target.backend != "cpu" or reads_only_constants(product.right) or not product.m:
         return None
-    access = product.right.args[0] if product.right.op == "extf" else product.right
+    access = unwidened(product.right)
     is_along_columns = access.op == "load" and _is_along(access, product.n[-1])
     is_packed = access.op == "load" and access.args[-1].op == "mod"
     return None if is_along_columns or is_packed or points(product.n) <= _CPU_PANEL // 4 else _packed(build, product)
+
+
+def pad_channels(build: Rewriter, primitive: Primitive) -> Expr | None:
+    """A GPU loads ahead only aligned runs. So an image's 3 channels, say, go last and get a fourth of zeros."""
+    product = with_weights(primitive)
+    if not product or product.batch or not product.m or build.target.backend != "cuda":
+        return None
+    access = unwidened(product.left)
+    if access.op != "load" or _is_in_runs(access, product.k[-1]):
+        return None
+    whole = [place for place, index in enumerate(access.args) if index in product.k and access.args.count(index) == 1]
+    if not whole or (channel := access.args[whole[-1]]).extent != access.data.shape[whole[-1]]:
+        return None
+    run = _GPU_RUN if channel.extent <= _GPU_RUN else 2 * _GPU_RUN
+    padded = var("padded", math.ceil(channel.extent / run) * run)
+    pixels = list(axes_of(access.data.shape, "pixel"))
+    pixels[whole[-1]] = channel
+
+    def with_zeros(value: Expr) -> Expr:
+        return select(within(padded, 0, channel.extent), substitute(value, {channel: padded}), const(0, value.dtype))
+
+    image = build.store(with_zeros(load(access.data, pixels)), [*pixels, padded])
+    image = substitute(image, {pixel: index for pixel, index in zip(pixels, access.args) if pixel.op == "var"})
+    summed = [*(each for each in product.k if each is not channel), padded]
+    weights = build.store(with_zeros(unwidened(product.right)), [*summed, *product.n])
+    operands = (convert(each, primitive.body.dtype) for each in (image, weights))
+    return reduce("addf", apply("mulf", *operands), summed)
+
+
+def _is_in_runs(access: Expr, variable: Expr) -> bool:
+    offset, terms = split_sum(offset_of(access) - variable)
+    return all(each % _GPU_RUN == 0 for each in (variable.extent, offset, *terms.values()))

@@ -8,7 +8,18 @@ from itertools import accumulate
 
 from korch.dialects.expr import Expr, extents, flatten, points, unflatten, var, walk
 from korch.dialects.primitive import Contraction, Primitive, reads_only_constants
-from korch.dialects.scalar import apply, const, convert, offset_of, replace_loads, select, substitute, transform, within
+from korch.dialects.scalar import (
+    apply,
+    const,
+    convert,
+    offset_of,
+    replace_loads,
+    select,
+    substitute,
+    transform,
+    unwidened,
+    within,
+)
 from korch.dialects.tensor import Tensor
 from korch.passes.rewrite.builder import Rewriter
 from korch.passes.rewrite.linear import with_weights
@@ -39,7 +50,7 @@ def merge_siblings(build: Rewriter) -> None:
         if product and _may_merge(build, primitive, product) and primitive.output not in results:
             only_readers = [each for each in readers[primitive.output] if each.output not in results]
             sibling = _with_epilogue(primitive, product, only_readers if len(readers[primitive.output]) == 1 else [])
-            types = sibling.output.dtype, _unwidened(product.right).dtype
+            types = sibling.output.dtype, unwidened(product.right).dtype
             families[product.left, product.m, product.k, types].append(sibling)
 
     moved: dict[Tensor, Callable[[Sequence[Expr]], Expr]] = {}
@@ -54,10 +65,6 @@ def merge_siblings(build: Rewriter) -> None:
 def _may_merge(build: Rewriter, primitive: Primitive, product: Contraction) -> bool:
     pays = build.target.backend == "cuda" or primitive.work <= _MAX_CPU_WORK
     return pays and not primitive.output.constant and primitive.axes == (*product.m, *product.n)
-
-
-def _unwidened(value: Expr) -> Expr:
-    return value.args[0] if value.op == "extf" else value
 
 
 def _with_epilogue(primitive: Primitive, product: Contraction, readers: Sequence[Primitive]) -> _Sibling:
@@ -97,7 +104,7 @@ def _merge(build: Rewriter, family: Sequence[_Sibling]) -> dict[Tensor, Callable
         return joined
 
     build.origins = tuple(dict.fromkeys(origin for each in family for origin in each.origins))
-    weights = build.store(side_by_side([_unwidened(each.product.right) for each in family]), [*product.k, column])
+    weights = build.store(side_by_side([unwidened(each.product.right) for each in family]), [*product.k, column])
     total = build.contract(product.left, convert(weights, product.right.dtype), product.k, [*product.m, column])
     merged = total
     if any(each.total.op == "addf" for each in family):

@@ -8,7 +8,7 @@ from functools import cache
 from numpy.polynomial import chebyshev
 
 from korch.dialects.expr import Expr
-from korch.dialects.scalar import apply, const, convert, select
+from korch.dialects.scalar import apply, const, convert, polynomial, select
 
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459230781640628620899")
 _LARGEST_F64_ANGLE = 2.0**48  # Beyond it, too few bits of pi are at hand, and the result is NaN.
@@ -27,14 +27,6 @@ def _op(name: str, *operands: Expr | float, data: str | None = None) -> Expr:
 
 def _is(left: Expr, predicate: str, right: Expr | float) -> Expr:
     return _op("cmpf", left, right, data=predicate)
-
-
-def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """Lowest power first."""
-    total = const(coefficients[-1], x.dtype)
-    for coefficient in coefficients[-2::-1]:
-        total = _op("fma", total, x, coefficient)
-    return total
 
 
 def _odd_series(x: Expr, denominators: Sequence[float]) -> Expr:

@@ -3,9 +3,9 @@
 import math
 
 from korch.dialects.expr import Expr
-from korch.dialects.scalar import apply, const, is_const, select, transform
+from korch.dialects.scalar import apply, const, is_const, polynomial, select, transform
 from korch.dialects.scalar_ops import identity
-from korch.passes.codegen.cpu.mended_math import mended, polynomial
+from korch.passes.codegen.cpu.mended_math import mended
 
 # Minimax fits, lowest power first. exp(r) for |r| <= ln(2) / 2, to 1e-7; erf(x) / x as a ratio in x * x, to 2e-8.
 _EXP = (1, 0.999999702, 0.499991506, 0.166676357, 0.0418979637, 0.00829030946)
