@@ -1,4 +1,4 @@
-"""Mending what import shredded: index arithmetic done in floats or in tables, and pads built from slices."""
+"""Mending what import shredded: index arithmetic and masks done in floats or in tables, and pads built from slices."""
 
 from collections.abc import Iterator
 from fractions import Fraction
@@ -9,8 +9,8 @@ import numpy as np
 from korch.dialects.evaluate import Arrays, Evaluator, grid, tabulate
 from korch.dialects.expr import Expr, as_index, clamp, extents, maximum, minimum, points, walk
 from korch.dialects.primitive import Primitive, reads_only_constants
-from korch.dialects.scalar import load, transform, within
-from korch.dialects.tensor import INDEX, Tensor
+from korch.dialects.scalar import const, is_const, load, select, transform, within
+from korch.dialects.tensor import INDEX, NUMPY_TYPES, Tensor, is_float
 
 _MAX_TABLE_POINTS = 1 << 24
 _MAX_DENOMINATOR = 64
@@ -65,6 +65,34 @@ def with_closed_forms(body: Expr, constants: Arrays) -> Expr:
         return within(variables[0], int(true[0]), int(true[-1]) + 1) if is_range else None
 
     return transform(body, closed) if any(expr.op in ("index_cast", "cmpi") for expr in walk(body)) else body
+
+
+def with_bands(body: Expr, constants: Arrays) -> Expr:
+    """Replace each constant mask that has one value on a run of diagonals, and one elsewhere, with its formula."""
+
+    def band(expr: Expr) -> Expr | None:
+        is_table = expr.op == "cmpi" or (expr.op == "load" and (is_float(expr.dtype) or expr.dtype == "i1"))
+        if not is_table or len(expr.vars) != 2 or points(expr.vars) > _MAX_TABLE_POINTS:
+            return None
+        if not reads_only_constants(expr):
+            return None
+        row, column = sorted(expr.vars, key=lambda variable: variable.data)
+        values = Evaluator(grid([row, column]), constants)(expr).astype(NUMPY_TYPES[expr.dtype])
+        table = np.broadcast_to(values, (row.extent, column.extent))
+        bits = table.view(f"u{table.itemsize}")
+        if not np.array_equal(bits[1:, 1:], bits[:-1, :-1]):
+            return None
+        diagonals = np.concatenate([bits[0, :0:-1], bits[:, 0]])
+        same = np.flatnonzero(diagonals == bits[0, 0])
+        others = np.delete(diagonals, same)
+        if same[-1] - same[0] >= len(same) or (others != others[:1]).any():
+            return None
+        both = np.array([bits[0, 0], *others[:1]]).view(table.dtype)
+        inside, outside = (const(each.item(), expr.dtype) for each in both[[0, -1]])
+        test = within(row - column, int(same[0]) - column.high, int(same[-1]) - column.high + 1)
+        return test if is_const(inside, True) and expr.dtype == "i1" else select(test, inside, outside)
+
+    return transform(body, band)
 
 
 def as_one_load(primitive: Primitive) -> Expr | None:

@@ -9,7 +9,7 @@ from korch.dialects.graph import Graph
 from korch.dialects.primitive import Primitive, reads_only_constants
 from korch.dialects.scalar import const, load, offset_of, reduce, replace_loads, substitute
 from korch.dialects.tensor import Tensor
-from korch.passes.fission.closed_forms import as_one_load, with_closed_forms
+from korch.passes.fission.closed_forms import as_one_load, with_bands, with_closed_forms
 
 Reader = Callable[[Sequence[Expr]], Expr]
 
@@ -26,6 +26,8 @@ def normalize(graph: Graph) -> None:
     for primitive in graph.primitives():
         body = with_closed_forms(replace_loads(primitive.body, views), constants)
         primitive = replace(primitive, body=body)
+        if not primitive.contraction and not primitive.output.constant:  # Weights are not worth reading for this.
+            primitive = replace(primitive, body=with_bands(body, constants))
         if mended := as_one_load(primitive):
             primitive = replace(primitive, body=mended)
         if not primitive.is_view:

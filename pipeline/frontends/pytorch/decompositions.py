@@ -49,11 +49,11 @@ def _attention(
         raise KorchError("the model applies dropout: call model.eval() first")
     if enable_gqa:
         key, value = (each.repeat_interleave(query.size(-3) // each.size(-3), -3) for each in (key, value))
-    if is_causal:
-        rows, columns = (torch.arange(each.size(-2), device=query.device) for each in (query, key))
-        attn_mask = rows[:, None] >= columns
     scores = _widened(query) @ _widened(key).transpose(-1, -2)
     scores = scores * (1 / math.sqrt(query.size(-1)) if scale is None else scale)
+    if is_causal:
+        rows, columns = (torch.arange(each.size(-2), device=query.device) for each in (query, key))
+        scores = torch.where(rows[:, None] >= columns, scores, -math.inf)
     if attn_mask is None:
         return scores.softmax(-1).to(value.dtype) @ value
     # A row that sees no key gives zeros, where a plain softmax would give NaN.
