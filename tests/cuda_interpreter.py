@@ -71,6 +71,10 @@ def _mends(arrays):
         assert min(*left.data.shape, *right.data.shape) >= 16
         return TensorHandle(left.data.astype("f4") @ right.data.astype("f4") + total.data, tl.float32)
 
+    def assembly(builder, text, constraints, operands, *_):
+        assert text.startswith("ex2.")
+        return SimpleNamespace(get_result=lambda _: TensorHandle(np.exp2(operands[0].data), tl.float32))
+
     def checked(access, mask_position):
         def call(builder, pointers, *args):
             live = pointers.data[np.broadcast_to(args[mask_position].data, pointers.data.shape).astype(bool)]
@@ -91,6 +95,7 @@ def _mends(arrays):
         (builder, "cast_impl", cast),
         (builder, "create_splat", splat),
         (builder, "create_dot", dot),
+        (builder, "create_inline_asm", assembly),
         (builder, "create_maxnumf", lambda self, x, y: self.binary_op(x, y, np.fmax)),
         (builder, "create_minnumf", lambda self, x, y: self.binary_op(x, y, np.fmin)),
         (builder, "create_masked_load", checked(builder.create_masked_load, 0)),

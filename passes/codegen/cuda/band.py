@@ -11,9 +11,11 @@ from korch.passes.codegen.cuda.nest import Nest
 from korch.passes.codegen.cuda.softmax import uncast
 from korch.passes.codegen.cuda.source import SCALAR
 
+_HIDDEN = -1e30  # Models that avoid infinities mask with the least finite number.
+
 
 def visible_steps(nest: Nest, depth: int, places: Places, indices: Indices) -> tuple[Expr, ...]:
-    """The range of steps outside which every score of the tile is -inf. It is left out if it would be all of them."""
+    """The range of steps outside which every score of the tile is hidden. It is left out if it would be all of them."""
     softmax = nest.softmax
     if not softmax or len(softmax.stage.reduced) != 1:
         return ()
@@ -33,15 +35,43 @@ def visible_steps(nest: Nest, depth: int, places: Places, indices: Indices) -> t
 
 
 def _tests(scores: Expr, nest: Nest) -> Iterator[Expr]:
-    """Each `within` that must hold for a score to be above -inf. A finite fill counts in a row that sees no key."""
+    """Each `within` that must hold for a score to count."""
     scores = uncast(scores)
     if scores.op == "load" and (stage := nest.producers.get(scores.data)):
         here = {axis: index for axis, index in zip(stage.axes, scores.args) if axis.op == "var"}
         tests = (substitute(each, here) for each in _tests(stage.stores[0].value, nest))
         yield from (each for each in tests if each.op == "within")
-    elif scores.op == "select" and is_const(uncast(scores.args[2]), -math.inf):
-        yield from (each for each in conjuncts(scores.args[0]) if each.op == "within")
-        yield from _tests(scores.args[1], nest)
+    elif scores.op == "addf":
+        for term, other in (scores.args, scores.args[::-1]):
+            yield from _hiding(uncast(term), other)
+    elif scores.op == "select":
+        yield from _hiding(scores, scores.args[1])
+        if is_const(uncast(scores.args[2]), -math.inf):
+            yield from _tests(scores.args[1], nest)
+
+
+def _hiding(mask: Expr, rest: Expr) -> Iterator[Expr]:
+    """A finite fill would count in a row that sees no key, or whose keys another mask puts lower still."""
+    if mask.op != "select" or (fill := uncast(mask.args[2])).op != "const":
+        return
+    test = mask.args[0]
+    if fill.data == -math.inf:
+        yield from (each for each in conjuncts(test) if each.op == "within")
+    elif fill.data <= _HIDDEN and _has_diagonal(test) and _is_scaled_product(rest):
+        yield test
+
+
+def _has_diagonal(test: Expr) -> bool:
+    offset, terms = split_sum(test.args[0]) if test.op == "within" else (0, {})
+    is_square = sorted(terms.values()) == [-1, 1] and len({(atom.op, atom.low, atom.high) for atom in terms}) == 1
+    return is_square and all(atom.op == "var" for atom in terms) and test.data[0] <= offset < test.data[1]
+
+
+def _is_scaled_product(value: Expr) -> bool:
+    value = uncast(value)
+    if value.op in ("mulf", "divf"):
+        return all(arg.op == "const" or _is_scaled_product(arg) for arg in value.args)
+    return value.op == "reduce"
 
 
 def _range_over_tile(index: Expr, indices: Indices) -> tuple[Expr, Expr]:

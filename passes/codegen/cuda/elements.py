@@ -1,19 +1,20 @@
 """Scalar expressions as Triton source, for a tile of elements at once."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from korch.dialects.expr import Expr, as_index, flatten
-from korch.dialects.kernel import Stage
+from korch.dialects.expr import Expr, as_index, flatten, walk
 from korch.dialects.scalar import is_const, rebuild, within
-from korch.dialects.scalar_ops import PREDICATES
-from korch.dialects.tensor import INDEX, Tensor
+from korch.dialects.tensor import INDEX, is_float
 from korch.passes.codegen.cuda.indices import Indices, Places
+from korch.passes.codegen.cuda.nest import Nest
 from korch.passes.codegen.cuda.operations import constant_source, op_source
+from korch.passes.codegen.cuda.quick_math import quickened
 from korch.passes.codegen.cuda.source import Source, Value
 
 _INDEX_OPS = ("sum", "floordiv", "mod", "min", "max")
 _INT64_LIMIT = 2**63 - 1
 Guards = tuple[Expr, ...]  # Each is a `within` over the tile. A value matters only where all of them hold.
+_Key = tuple[Expr, frozenset[tuple[Expr, Expr]], Guards]
 
 
 class Elements:
@@ -21,37 +22,47 @@ class Elements:
         self,
         source: Source,
         indices: Indices,
-        producers: Mapping[Tensor, Stage],
+        nest: Nest,
         reduce: Callable[[Expr, Places], Value],
+        precision: str,
     ) -> None:
+        self._precision = precision
         self._source = source
         self._indices = indices
-        self._producers = producers
+        self._producers = nest.producers
+        self._shared = nest.producers.keys() - nest.private
         self._reduce = reduce
-        self._known: dict[tuple[Expr, frozenset[tuple[Expr, Expr]], Guards], Value] = {}
+        self._known: dict[_Key, Value] = {}
         self._zero_outside: dict[Value, frozenset[Expr]] = {}
 
     def value(self, expr: Expr, places: Places, guards: Guards = ()) -> Value:
-        places = {variable: place for variable, place in places.items() if variable in expr.vars}
-        if expr.op == "reduce" or (expr.op == "load" and expr.data in self._producers):
-            guards = ()  # These are shared with unguarded readers.
-        variables = frozenset().union(*(place.vars for place in places.values()))
-        guards = tuple(guard for guard in guards if guard.vars <= variables)
-        key = (expr, frozenset(places.items()), guards)
+        key = self._key(expr, places, guards)
         if key not in self._known:
-            self._known[key] = self._compute(expr, places, guards)
+            self._known[key] = self._compute(expr, dict(key[1]), key[2])
         return self._known[key]
 
     def define(self, expr: Expr, places: Places, value: Value) -> None:
         """Have readers take a value that was computed along with another."""
-        self._known[expr, frozenset(item for item in places.items() if item[0] in expr.vars), ()] = value
+        self._known[self._key(expr, places, ())] = value
+
+    def _key(self, expr: Expr, places: Places, guards: Guards) -> _Key:
+        used = {variable: place for variable, place in places.items() if variable in expr.vars}
+        if expr.op == "reduce" or (expr.op == "load" and expr.data in self._shared):
+            guards = ()  # These are shared with unguarded readers.
+        variables = frozenset().union(*(place.vars for place in used.values()))
+        return expr, frozenset(used.items()), tuple(guard for guard in guards if guard.vars <= variables)
+
+    def places_read(self, access: Expr, places: Places, guards: Guards = ()) -> Places:
+        """Where a load of an earlier stage's result has that stage evaluated."""
+        axes = self._producers[access.data].axes
+        return {axis: self._index(index, places, guards) for axis, index in zip(axes, access.args)}
 
     def constant(self, constant: Expr) -> Value:
         return self._source.let(constant_source(constant))
 
-    def apply(self, op: str, dtype: str, *operands: Value) -> Value:
+    def apply(self, op: str, dtype: str, *operands: Value, variant: str = "") -> Value:
         """An op whose result has the type of its operands."""
-        return self._source.let(op_source(op, [each.name for each in operands], dtype, dtype), *operands)
+        return self._source.let(op_source(op, [each.name for each in operands], dtype, dtype, variant), *operands)
 
     def guarded(self, expr: Expr, places: Places, conditions: Sequence[Expr], fill: Expr, outer: Guards = ()) -> Value:
         """`expr` where the conditions hold, and the constant `fill` elsewhere."""
@@ -86,9 +97,9 @@ class Elements:
             return self._load(expr, places, guards)
         if expr.op == "select" and all(part.op == "within" for part in conjuncts(expr.args[0])):
             return self._select(expr, places, guards)
+        expr = quickened(expr, self._precision)
         operands = [self.value(arg, places, guards) for arg in expr.args]
-        predicate = expr.data if expr.op in PREDICATES else ""
-        text = op_source(expr.op, [each.name for each in operands], expr.args[0].dtype, expr.dtype, predicate)
+        text = op_source(expr.op, [each.name for each in operands], expr.args[0].dtype, expr.dtype, expr.data or "")
         result = self._source.let(text, *operands)
         if expr.op in ("extf", "truncf") and operands[0] in self._zero_outside:
             self._zero_outside[result] = self._zero_outside[operands[0]]
@@ -103,6 +114,10 @@ class Elements:
         if any(is_const(condition, False) for condition in conditions):
             return self.value(other, places, guards)
         inside = [condition for condition in conditions if condition.op != "const"]
+        for common in _shared_floats(chosen, other):  # Both sides need it, so a guard would only have it done twice.
+            value = self.value(common, places, guards)
+            for more in (inside, _complement(inside)):
+                self._known[self._key(common, places, (*guards, *more))] = value
         first = self.value(chosen, places, (*guards, *inside))
         if not inside:
             return first
@@ -111,8 +126,7 @@ class Elements:
 
     def _load(self, access: Expr, places: Places, guards: Guards) -> Value:
         if stage := self._producers.get(access.data):
-            inner = {axis: self._index(index, places, ()) for axis, index in zip(stage.axes, access.args)}
-            return self.value(stage.stores[0].value, inner)
+            return self.value(stage.stores[0].value, self.places_read(access, places, guards), guards)
         offset = self._offset(access, places, guards)
         conditions = list(dict.fromkeys([*self._indices.live_lanes(offset), *guards]))
         pointers, mask = self._indices.access(access.data, offset, conditions)
@@ -150,6 +164,21 @@ def conjuncts(test: Expr) -> Iterator[Expr]:
             yield from conjuncts(arg)
     else:
         yield test
+
+
+def _shared_floats(first: Expr, second: Expr) -> list[Expr]:
+    """The largest parts that two values have in common, outside their reductions."""
+    seen, shared, pending = set(walk(second)), {}, [first]
+    visited: set[Expr] = set()
+    while pending:
+        if (expr := pending.pop()) in visited or not is_float(expr.dtype):
+            continue
+        visited.add(expr)
+        if expr in seen:
+            shared[expr] = None
+        elif expr.op != "reduce":
+            pending += expr.args
+    return list(shared)
 
 
 def _complement(conditions: Sequence[Expr]) -> Guards:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from korch.dialects.expr import Expr, as_index, extents, minimum, points, unflatten
 from korch.dialects.kernel import Kernel, Stage
@@ -12,8 +13,9 @@ from korch.dialects.scalar_ops import identity
 from korch.passes.codegen.cuda.band import visible_steps
 from korch.passes.codegen.cuda.elements import Elements
 from korch.passes.codegen.cuda.indices import Indices, Places, Span, spread
-from korch.passes.codegen.cuda.nest import columns_of
+from korch.passes.codegen.cuda.nest import columns_of, reduced_count
 from korch.passes.codegen.cuda.operations import TYPES, op_source
+from korch.passes.codegen.cuda.quick_math import QUICK
 from korch.passes.codegen.cuda.softmax import OnlineSoftmax
 from korch.passes.codegen.cuda.source import SCALAR, Loop, Shape, Source, Value, along, joint_shape
 from korch.passes.codegen.cuda.tiling import MIN_DOT_SIZE, Tiling, blocks
@@ -62,7 +64,7 @@ class _Emitter:
         self._row_axis, self._column_axis = self._nest.row_axis, 1 - self._nest.row_axis
         self._source = Source()
         self._indices = Indices(self._source)
-        self._elements = Elements(self._source, self._indices, self._nest.producers, self._reduce)
+        self._elements = Elements(self._source, self._indices, self._nest, self._reduce, precision)
         self.combiners: dict[str, str] = {}  # The functions that the body calls, by name.
         self._dots = {stage.reduction: stage for stage in self._nest.dots}
 
@@ -74,6 +76,7 @@ class _Emitter:
         self._rows = self._indices.span(rows, self._row_axis, tiling.rows, row_block)
 
     def body(self) -> list[str]:
+        self._load_statistics()
         # The widest stores go first: they pass through a softmax's contraction before anything reads its sum.
         for extent, stages in sorted(self._nest.stored.items(), reverse=True):
             self._store(extent, stages)
@@ -91,10 +94,31 @@ class _Emitter:
                 places = self._row_places(stage) | span.places(columns_of(stage))
                 if stage in self._nest.dots:
                     self._load_epilogue(stage, places, width)
+                self._contract_twins(stage, places)
                 for store in stage.stores:
                     if store.tensor in self._nest.kernel.outputs:
                         value = self._elements.value(store.value, places)
                         self._elements.store(store.target, value, places, [within(block, 0, count)])
+
+    def _load_statistics(self) -> None:
+        """The partial sums of a norm are asked for before a dot's loop, and combined after it."""
+        for fold in self._nest.folds:
+            if self._tiling.is_loaded_early(fold):
+                with self._sweep(fold.reduced, self._tiling.width(reduced_count(fold)), {}) as (_, span):
+                    places = self._row_places(fold) | span.places(fold.reduced)
+                    for access in fold.loads:
+                        if access.data not in self._nest.producers:
+                            self._elements.guarded(access, places, [span.live], const(0, access.dtype))
+
+    def _contract_twins(self, reader: Stage, places: Places) -> None:
+        """Two tiles of one product, as a gate and what it gates, share a loop and the operand that has the rows."""
+        for stage, accesses in self._nest.dot_reads(reader).items():
+            twins = [self._elements.places_read(access, places) for access in accesses]
+            shapes = {self._indices.shape_of(each.values()) for each in twins}
+            is_plain = self._nest.twins(stage) > 1 and len(shapes) == 1
+            if is_plain and stage.reduction and all(self._is_separable(stage, each, *shapes) for each in twins):
+                for twin, total in zip(twins, self._contract(stage, twins, *shapes)):
+                    self._elements.define(stage.reduction, twin, total)
 
     def _load_epilogue(self, stage: Stage, places: Places, width: int) -> None:
         """A bias or a residual that is asked for before the dot's loop has arrived by its end."""
@@ -122,7 +146,7 @@ class _Emitter:
             return self._window(reduction, places, shape)
         if self._nest.softmax and self._nest.softmax.stage is stage:
             return self._attend(self._nest.softmax, places, shape)
-        return self._contract(stage, places, shape)
+        return self._contract(stage, [places], shape)[0]
 
     def _is_separable(self, stage: Stage, places: Places, shape: Shape) -> bool:
         dot = self._nest.dots[stage]
@@ -171,13 +195,17 @@ class _Emitter:
                     total = self._elements.apply(combiner, dtype, total, self._elements.value(body, here))
             return loop.update(carried, total)
 
-    def _contract(self, stage: Stage, places: Places, shape: Shape) -> Value:
+    def _contract(self, stage: Stage, tiles: Sequence[Places], shape: Shape) -> list[Value]:
         dot, depth = self._nest.dots[stage], self._tiling.depth_of(stage)
-        with self._sweep(stage.reduced, depth, places) as (loop, span):
-            total = loop.carry(self._elements.constant(const(0, "f32")), shape)
-            here = places | span.places(stage.reduced)
-            by_row = self._elements.guarded(dot.by_row, here, [span.live], const(0, dot.dtype))
-            return loop.update(total, self._multiply_add(stage, places, loop, by_row, total))
+        innermost = max(tiles, key=lambda places: self._indices.scope_of(places.values()).depth)
+        with self._sweep(stage.reduced, depth, innermost) as (loop, span):
+            totals = []
+            for places in tiles:
+                total = loop.carry(self._elements.constant(const(0, "f32")), shape)
+                here = places | span.places(stage.reduced)
+                by_row = self._elements.guarded(dot.by_row, here, [span.live], const(0, dot.dtype))
+                totals.append(loop.update(total, self._multiply_add(stage, places, loop, by_row, total)))
+            return totals
 
     def _multiply_add(self, stage: Stage, places: Places, loop: Loop, by_row: Value, total: Value) -> Value:
         dot, depth = self._nest.dots[stage], self._tiling.depth_of(stage)
@@ -198,10 +226,8 @@ class _Emitter:
         assert softmax.peak.reduction
         larger = softmax.peak.reduction.data[0]
 
-        def exp(power: Value) -> Value:
-            # The fast one's error is far below the rounding of narrow weights.
-            return elements.apply("exp", "f32", power) if dtype == "f32" else let(f"tl.exp({power})", power)
-
+        quick = QUICK * (dtype != "f32")  # The weights are rounded to that type.
+        exp = partial(elements.apply, "exp", "f32", variant=quick)
         steps = visible_steps(self._nest, depth, places, self._indices)
         with self._sweep(stage.reduced, depth, places, steps) as (loop, span):
             peak = loop.carry(elements.constant(hidden), per_row)
@@ -231,9 +257,8 @@ class _Emitter:
                 elements.define(fold.reduction, self._row_places(fold), value)
         weight = total
         for op, factor in softmax.scalings:
-            result, weight = (
-                elements.apply(op, "f32", each, elements.value(factor, places)) for each in (result, weight)
-            )
+            scale, variant = elements.value(factor, places), quick * (op == "divf")
+            result, weight = (elements.apply(op, "f32", each, scale, variant=variant) for each in (result, weight))
         return let(f"tl.where({weight} != {weight}, 0.0, {result})", weight, result) if softmax.zeroes_nan else result
 
 

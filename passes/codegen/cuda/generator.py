@@ -19,6 +19,7 @@ from korch.passes.codegen.generator import Config, Generator
 from korch.passes.codegen.workload import workload
 
 _SEEDS = 3
+MAX_BINDINGS = 16
 _MAX_PROGRAMS = 2**31 - 1
 
 
@@ -85,6 +86,8 @@ class TritonGenerator(TritonLauncher):
 def _ranked(generator: TritonGenerator, kernel: Kernel) -> list[tuple[float, Config]]:
     """The best few proposals, each after its estimate."""
     nest, work, gpu, target = nest_of(kernel), workload(kernel), generator.gpu, generator.target
+    if _buffer_count(kernel) > MAX_BINDINGS:
+        raise Unsupported(f"IREE binds at most {MAX_BINDINGS} buffers to a CUDA kernel")
     ranked: list[tuple[float, Config]] = []
     for config in proposals(nest, target.processors, gpu.shared_bytes):
         tiling = Tiling(nest, **config)
@@ -93,3 +96,7 @@ def _ranked(generator: TritonGenerator, kernel: Kernel) -> list[tuple[float, Con
     if not ranked:
         raise Unsupported("its tiles do not fit in a multiprocessor")
     return sorted(ranked, key=lambda pair: pair[0])[:_SEEDS]
+
+
+def _buffer_count(kernel: Kernel) -> int:
+    return len(kernel.inputs) + len(kernel.outputs)

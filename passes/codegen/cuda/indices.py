@@ -4,11 +4,10 @@ A group of variables is flattened, and the flat index written as `width * block 
 cancels what a reshape undoes, and moves `//` and `%` from the lanes to the scalar block wherever sizes allow.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from korch.dialects.expr import Expr, as_index, extents, node, points, split_sum, var
+from korch.dialects.expr import Expr, as_index, node, points, split_sum, var
 from korch.dialects.scalar import substitute, within
 from korch.dialects.tensor import INDEX, NUMPY_TYPES, Tensor
 from korch.passes.codegen.cuda.hardware import VECTOR_BYTES
@@ -31,9 +30,10 @@ class Span:
 
 def spread(flat: Expr, variables: Sequence[Expr]) -> Places:
     """The outermost variable is left to overrun, since a `%` there would only serve lanes that are masked."""
-    sizes = extents(variables)
-    quotients = [flat // math.prod(sizes[position + 1 :]) for position in range(len(sizes))]
-    return dict(zip(variables, quotients[:1] + [each % size for each, size in zip(quotients[1:], sizes[1:])]))
+    places = {}
+    for variable in reversed(variables[1:]):
+        places[variable], flat = flat % variable.extent, flat // variable.extent
+    return places | dict.fromkeys(variables[:1], flat)
 
 
 class Indices:

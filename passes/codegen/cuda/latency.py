@@ -19,6 +19,8 @@ _LAUNCH_US = 1.3  # Between two kernels of a graph.
 _START_US = 0.03  # Between two programs on one multiprocessor.
 _ROUND_TRIP_US = 0.5  # Of a load that nothing hides.
 _EXCHANGE_US = 0.07  # Of a reduction across a tile, or of one step of a dot with its barriers.
+_SOFTMAX_INSTRUCTIONS = 10  # For each score.
+_PLACING_INSTRUCTIONS = 14  # For an access that has to find its own place in a filter.
 _BYTES_PER_CYCLE = 48  # From the second-level cache to one multiprocessor.
 _NOT_OVERLAPPED = 0.1  # Of the time that each lesser limit takes.
 _ACHIEVED = 0.75  # Of any peak rate.
@@ -112,7 +114,11 @@ class _Counter:
     def _count(self, stage: Stage, work: StageWork) -> None:
         nest, extent = self._nest, column_count(stage)
         if nest.softmax and stage in (nest.softmax.peak, nest.softmax.total):
-            self.demand.stepping_us += _EXCHANGE_US * self._tiles[nest.softmax.stage][1]
+            depth, steps = self._tiles[nest.softmax.stage]
+            self._add(Work(_SOFTMAX_INSTRUCTIONS / 2, ()), depth, steps)
+            self.demand.stepping_us += _EXCHANGE_US * steps
+            return
+        if stage in nest.weighing and not work.written:
             return
         if work.written:
             self._add(work.written, *self._tiles[extent])
@@ -133,7 +139,8 @@ class _Counter:
             return
         for width, count in evaluated:
             if work.by_column:
-                self._count_dot(stage, work.inner, work.by_column, width, count * nest.repeats[stage])
+                twins = nest.twins(stage)
+                self._count_dot(stage, work.inner, work.by_column, width * twins, count * nest.repeats[stage] // twins)
             else:
                 terms = reduced_count(stage) * count * nest.repeats[stage]
                 self._add(work.inner, width, terms, extra=1)
@@ -153,7 +160,8 @@ class _Counter:
         steps = blocks(reduced_count(stage), width)
         self._tiles[stage] = width, steps
         self._add(inner, width, steps, extra=1)
-        is_in_registers = steps == 1 and not self._nest.dots
+        is_at_hand = not self._nest.dots or not inner.accesses or self._tiling.is_loaded_early(stage)
+        is_in_registers = steps == 1 and is_at_hand
         self.demand.waiting_us += _EXCHANGE_US + (0 if is_in_registers else steps * _ROUND_TRIP_US * 0.6)
 
     def _count_dot(self, stage: Stage, by_row: Work, by_column: Work, width: int, count: int) -> None:
@@ -166,18 +174,22 @@ class _Counter:
         demand.traffic += total * by_column.traffic(width, depth)
         demand.instructions += total * width * depth * by_column.instructions
         if steps > 1 and not steps_alike(stage, depth):
-            demand.instructions += total * rows * depth * 1.5  # Each lane finds its own place in the filter.
+            demand.instructions += total * rows * depth * _PLACING_INSTRUCTIONS / by_row.shortest_vector
         is_computed = dot.by_row.op not in ("load", "select") or not by_row.accesses
-        self._accumulators += rows * (width * min(self._nest.repeats[stage], 2) + depth * is_computed // 2)
+        self._accumulators += rows * (
+            width * min(self._nest.repeats[stage] // self._nest.twins(stage), 2) + depth * is_computed // 2
+        )
 
         height = width if self._nest.row_axis else rows
+        is_by_warp = not gpu.has_wgmma or height < 64 or tiling.warps < 4
         if dot.dtype == "f32" and self._precision != "tf32":
             rate = gpu.float_lanes * 0.7
         else:
             rate = gpu.tensor_multiply_adds / (2 if dot.dtype == "f32" else 1)
-            rate *= 0.55 if gpu.has_wgmma and (height < 64 or tiling.warps < 4) else 1
+            rate *= 0.55 if gpu.has_wgmma and is_by_warp else 1
         itemsize = NUMPY_TYPES[dot.dtype].itemsize
-        operands = (rows + width) * depth * itemsize
+        # Without `wgmma`, each row and each column of warps reads its operands from shared memory anew.
+        operands = (rows + width) * depth * itemsize * (tiling.warps**0.5 if is_by_warp else 1)
         demand.tensor_cycles += total * max(rows * width * depth / rate, operands / 128)
 
         is_pipelined = by_row.is_vectorized and by_column.is_vectorized

@@ -24,6 +24,7 @@ _MAX_RECOMPUTED = 2  # A rotary embedding reads each element twice.
 _SMALL_WINDOW = 16
 _LARGE_WINDOW = 256
 _MANY_OUTPUTS = 1 << 16  # Enough to fill a GPU with no help from the reduced axes.
+_SHORT_FOLDS = 8  # Folds this many times shorter than a row cost little to repeat in each program that shares it.
 _RECENT_STAGES = 256
 _SCATTERED = 1 << 20
 
@@ -51,6 +52,18 @@ class Nest:
     @cached_property
     def producers(self) -> dict[Tensor, Stage]:
         return {stage.result: stage for stage in self.stages[:-1]}
+
+    @cached_property
+    def private(self) -> set[Tensor]:
+        """The results that one load alone reads, and that come straight from memory. They may be left out under a guard."""
+        reads = Counter(access.data for stage in self.stages for access in stage.loads)
+        return {
+            result
+            for result, stage in self.producers.items()
+            if reads[result] == 1
+            and not stage.reduction
+            and all(each.data not in self.producers for each in stage.loads)
+        }
 
     def tiled_rows(self, stage: Stage) -> tuple[Expr, ...]:
         return tuple(stage.rows[position] for position in self.tiled)
@@ -85,6 +98,15 @@ class Nest:
             return None
         last = list(self.dots)[-1]
         return match_online_softmax(last, self.dots[last].by_row, self.folds, self.producers)
+
+    @cached_property
+    def weighing(self) -> set[Stage]:
+        """The stages between a softmax's maximum and its contraction. The online form does their work in its own way."""
+        found = {self.softmax.peak} if self.softmax else set()
+        for stage in self.stages[: self.stages.index(self.softmax.stage)] if self.softmax else ():
+            if any(self.producers.get(access.data) in found for access in stage.loads):
+                found.add(stage)
+        return found
 
     @cached_property
     def sweeps(self) -> dict[Stage, set[Stage | int]]:
@@ -133,8 +155,23 @@ class Nest:
         """The length of the sweep whose blocks go to different programs, or 1."""
         count = column_count(self.stages[-1])
         if not self.dots:
-            return 1 if self.folds else count
+            return count if sum(map(reduced_count, self.folds)) * _SHORT_FOLDS <= count else 1
         return count if self.sweeps[list(self.dots)[-1]] == {count} and count not in self.resident else 1
+
+    def dot_reads(self, stage: Stage) -> dict[Stage, list[Expr]]:
+        """Where a stage reads the results of earlier dots, outside its own reduction."""
+        reads: dict[Stage, list[Expr]] = {}
+        for access in stage.loads:
+            if self.producers.get(access.data) in self.dots and access.vars.isdisjoint(stage.reduced):
+                reads.setdefault(self.producers[access.data], []).append(access)
+        return reads
+
+    def twins(self, stage: Stage) -> int:
+        """How many tiles of a dot share its loop: all that the last stage reads, if no other reads any."""
+        reads = self.dot_reads(self.stages[-1]).get(stage, ())
+        is_private = all(access.data != stage.result for each in self.stages[:-1] for access in each.loads)
+        is_plain = len(self.sweeps[stage]) == 1 and not (self.softmax and self.softmax.stage is stage)
+        return len(reads) if reads and is_private and is_plain else 1
 
     def feeds_dot(self, stage: Stage) -> bool:
         return any(sweep in self.dots for sweep in self.sweeps[stage])

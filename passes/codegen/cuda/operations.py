@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from korch.dialects.expr import Expr
 from korch.dialects.tensor import INDEX, NUMPY_TYPES, is_float
+from korch.passes.codegen.cuda.quick_math import QUICK
 
 TYPES = {
     "i1": "tl.int1",
@@ -73,6 +74,16 @@ _FOR_RESULT_TYPE = {
     **dict.fromkeys([("trunci", "i1"), ("index_cast", "i1")], "({x} & 1) != 0"),
 }
 
+# Triton's own takes three more instructions, for results that are subnormal.
+_EXP2 = 'tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [{}], tl.float32, True, 1)'
+_QUICK_OPS = {
+    "divf": "{x} / {y}",
+    "sqrt": "tl.sqrt({x})",
+    "rsqrt": "tl.rsqrt({x})",
+    "exp2": _EXP2.format("{x}"),
+    "exp": _EXP2.format(f"{{x}} * {math.log2(math.e)}"),
+}
+
 _SIGNS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
 _ORDERED = {name: f"{{x}} {sign} {{y}}" for name, sign in _SIGNS.items()}
 _ORDERED |= {"eq": "{x} == {y}", "ne": "({x} < {y}) | ({x} > {y})"}
@@ -95,9 +106,12 @@ TRITON_PREDICATES: dict[str, dict[str, str]] = {
 }
 
 
-def op_source(op: str, operands: Sequence[str], operand_type: str, result_type: str, predicate: str = "") -> str:
+def op_source(op: str, operands: Sequence[str], operand_type: str, result_type: str, variant: str = "") -> str:
+    """The `variant` is a comparison's predicate, or `QUICK`."""
     if op in TRITON_PREDICATES:
-        template = TRITON_PREDICATES[op][predicate]
+        template = TRITON_PREDICATES[op][variant]
+    elif variant == QUICK:
+        template = _QUICK_OPS[op]
     else:
         template = _FOR_RESULT_TYPE.get((op, result_type), TRITON_OPS[op])
     names = dict(zip("xyz", operands))

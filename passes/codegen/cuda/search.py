@@ -51,7 +51,9 @@ def proposals(nest: Nest, processors: int, shared_bytes: int) -> list[dict[str, 
 
 def _plain_proposals(nest: Nest, space: dict[str, list[int]]) -> Iterator[dict[str, int]]:
     most_rows, most_columns = space["rows"][-1], space["columns"][-1]
-    if nest.folds:
+    if nest.folds and nest.split_extent > 1:
+        tiles = [(rows, size // rows) for rows in (1, 16, 32) for size in (2048, 4096, 8192, 16384)]
+    elif nest.folds:
         tiles = [(rows, min(most_columns, size // rows)) for rows in (1, 8, 32) for size in (4096, _MAX_TILE)]
         tiles += [(max(1, size // most_columns), min(most_columns, size)) for size in (512, 2048)]
     elif most_rows > 1:
@@ -74,6 +76,7 @@ def _dot_proposals(
         rows, columns = min(rows, space["rows"][-1]), min(columns, space["columns"][-1])
         width = max(nest.resident, default=0)
         width = max(power_of_two(width) if width else 0, min(columns, power_of_two(column_count(last))))
+        width *= nest.twins(last)
         programs = nest.batch_count * blocks(nest.row_count, rows) * blocks(nest.split_extent, columns)
         # With few programs each has a multiprocessor to itself, and only depth hides the latency of its loads.
         budget = shared_bytes * (0.45 if programs > processors and rows * width < _MAX_TILE else 0.8)

@@ -1,20 +1,23 @@
 """What each stage does for one element of a tile. This holds for every configuration, so it is counted once."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from korch.dialects.expr import Expr, points, walk
+from korch.dialects.expr import Expr, points, split_sum, walk
 from korch.dialects.kernel import Stage
 from korch.dialects.scalar import cost_of, offset_of
 from korch.dialects.tensor import INDEX, NUMPY_TYPES
 from korch.passes.codegen.cuda.hardware import VECTOR_BYTES
 from korch.passes.codegen.cuda.nest import Nest, columns_of, stride_of
+from korch.passes.codegen.cuda.quick_math import QUICK, quickened
 
 Variables = tuple[Expr, ...]
 
 _SECTOR_BYTES = 32  # The least that a cache moves.
-_INSTRUCTIONS = {"divf": 10, "exp": 9, "floordiv": 3, "mod": 5, "within": 2, "min": 1, "max": 1, "sum": 1}
+_INSTRUCTIONS = {"divf": 16, "exp": 9, "floordiv": 3, "mod": 5, "within": 2, "min": 1, "max": 1, "sum": 1}
+_QUICK_INSTRUCTIONS = 4
 _SHARED_OVER_ROWS = 0.25  # A thread holds a few rows of each of its columns.
 _NEIGHBOURS_IN_CACHE = 0.3  # The part of a sliding window's reads that the first-level cache misses.
 
@@ -26,6 +29,7 @@ class Access:
     by_column: bool
     axis: int | None  # Along which it lies in memory: 0 for the rows, 1 for the columns.
     run: int  # How many elements lie side by side there.
+    vector: int  # How many of them one instruction moves.
 
 
 @dataclass(frozen=True)
@@ -49,9 +53,13 @@ class Work:
         )
 
     @property
+    def shortest_vector(self) -> int:
+        return min((each.vector for each, _ in self.accesses if each.by_row and each.by_column), default=VECTOR_BYTES)
+
+    @property
     def is_vectorized(self) -> bool:
         """Whether Triton can load it ahead of its use, which takes accesses of four bytes."""
-        return all(each.run * each.itemsize % 4 == 0 for each, _ in self.accesses if each.by_row and each.by_column)
+        return all(each.vector * each.itemsize >= 4 for each, _ in self.accesses if each.by_row and each.by_column)
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,7 @@ def _stage_work(nest: Nest, stage: Stage) -> StageWork:
             share = (1 if by_row or not rows else _SHARED_OVER_ROWS) * (by_column or not columns)
             if expr.op != "load":
                 is_arithmetic = expr.dtype != INDEX and expr.op != "within"
-                instructions += share * is_arithmetic * _INSTRUCTIONS.get(expr.op, cost_of(expr))
+                instructions += share * is_arithmetic * _instructions(expr)
             elif expr.data not in nest.producers or expr in targets:
                 access, cost = _access(expr, rows, columns)
                 missed = min(1, max(_NEIGHBOURS_IN_CACHE, expr.data.size / reads))
@@ -89,8 +97,9 @@ def _stage_work(nest: Nest, stage: Stage) -> StageWork:
                 instructions += share * cost
         return Work(instructions, tuple(accesses.items()))
 
-    outer = work([each for each in stage.nodes if each.vars.isdisjoint(reduced)], rows, columns, points(stage.axes))
-    inside = [each for each in stage.nodes if not each.vars.isdisjoint(reduced)]
+    nodes = list(walk(*(quickened(store.value) for store in stage.stores)))
+    outer = work([each for each in nodes if each.vars.isdisjoint(reduced)], rows, columns, points(stage.axes))
+    inside = [each for each in nodes if not each.vars.isdisjoint(reduced)]
     written = work(targets, rows, columns) if targets else None
     if dot := nest.dots.get(stage):
         by_row, by_column = work(walk(dot.by_row), rows, reduced), work(walk(dot.by_column), columns, reduced)
@@ -102,25 +111,36 @@ def _stage_work(nest: Nest, stage: Stage) -> StageWork:
     return StageWork(outer, work(inside, rows, columns, points(stage.axes) * points(reduced)), None, written)
 
 
+def _instructions(expr: Expr) -> int:
+    expr = quickened(expr)
+    return _QUICK_INSTRUCTIONS if expr.data == QUICK else _INSTRUCTIONS.get(expr.op, cost_of(expr))
+
+
 @lru_cache(maxsize=1 << 16)
 def _access(access: Expr, rows: Variables, columns: Variables) -> tuple[Access, float]:
     """With the instructions that it takes for an element."""
     itemsize = NUMPY_TYPES[access.dtype].itemsize
-    axis, run, is_regular = None, 1, False
+    axis, run, vector = None, 1, 1
     for candidate, variables in ((1, columns), (0, rows)):
-        if variables and variables[-1] in access.vars and (stride := stride_of(access, variables[-1])) <= 2:
-            axis, run = candidate, variables[-1].extent
+        if variables and variables[-1] in access.vars and stride_of(access, variables[-1]) <= 2:
+            axis, run, along = candidate, variables[-1].extent, {variables[-1]}
             for variable in reversed(variables[:-1]):
-                run *= variable.extent if stride_of(access, variable) == run else 1
-            bent = [each for each in walk(offset_of(access)) if each.op in ("min", "max")]
-            is_regular = stride == 1 and all(variables[-1] not in each.vars for each in bent)
-            run = run if is_regular else run | 1  # An odd run cannot be read as vectors.
+                if stride_of(access, variable) == run:
+                    run, along = run * variable.extent, along | {variable}
+            vector = math.gcd(VECTOR_BYTES // itemsize, run, _alignment(access, variables[-1], along))
             break
     else:
         if columns and columns[-1] not in access.vars:  # Neighbours read the same element.
-            run = _SECTOR_BYTES
-            axis = 1
-    vector = min(run & -run, VECTOR_BYTES // itemsize)
+            axis, run, vector = 1, _SECTOR_BYTES, VECTOR_BYTES // itemsize
     addressing = sum(_INSTRUCTIONS.get(each.op, 0) for each in walk(*access.args))
-    found = Access(itemsize, not access.vars.isdisjoint(rows), not access.vars.isdisjoint(columns), axis, run)
-    return found, (4 + addressing) / vector
+    by_row, by_column = (not access.vars.isdisjoint(each) for each in (rows, columns))
+    return Access(itemsize, by_row, by_column, axis, run, vector), (4 + addressing) / vector
+
+
+def _alignment(access: Expr, fastest: Expr, along: set[Expr]) -> int:
+    """What the start of each run is a multiple of. Zero stands for any number."""
+    is_bent = any(each.op in ("min", "max") and fastest in each.vars for each in walk(offset_of(access)))
+    if is_bent or stride_of(access, fastest) != 1:
+        return 1
+    offset, terms = split_sum(offset_of(access))
+    return math.gcd(offset, *(factor for atom, factor in terms.items() if atom.vars.isdisjoint(along)))

@@ -8,6 +8,7 @@ from korch.passes.codegen.cuda.nest import Nest, reduced_count
 
 MIN_DOT_SIZE = 16
 _SIDE_TILE = 4096  # The elements in a tile of the row work beside a dot.
+_EARLY_TILE = 512  # The most elements of an operand that a warp holds through a dot's loop.
 _INNER_DEPTH = {"f32": 64, "f16": 128, "bf16": 128}
 
 
@@ -53,6 +54,11 @@ class Tiling:
             return self.width(extent)
         depth = _INNER_DEPTH[nest.dots[stage].dtype] if nest.feeds_dot(stage) else self.depth
         return max(min(power_of_two(extent), depth), MIN_DOT_SIZE)
+
+    def is_loaded_early(self, fold: Stage) -> bool:
+        """Whether a fold beside a dot has few enough operands to wait in registers."""
+        extent = reduced_count(fold)
+        return bool(self.nest.dots) and extent <= self.width(extent) <= _EARLY_TILE * self.warps // self.rows
 
     @cached_property
     def splits(self) -> int:
