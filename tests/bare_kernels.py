@@ -31,7 +31,7 @@ def compile_together(kernels):
         texts += [
             generator.executable(kernel, {**generator.seeds(kernel)[0], "vectors": 1}, f"kernel_{name}"),
             f"util.func public @{name}({arguments}) -> {output.type} {{",
-            generator.call(kernel, f"kernel_{name}"),
+            generator.call(kernel, {}, f"kernel_{name}"),
             f"util.return {value_name(output)} : {output.type} }}",
         ]
     program = hal.Program(hal.open_module(iree_compile("\n".join(texts), cpu.flags)), device)

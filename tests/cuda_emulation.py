@@ -13,11 +13,13 @@ _ALIGNMENT = 256
 _parse = lru_cache(maxsize=16)(parse)
 
 
-def emulate(kernel, config, target, inputs):
+def emulate(kernel, config, target, inputs, generator=None):
     """The outputs of a kernel, which start as poison."""
-    generator = own_generator(target, kernel)
+    generator = generator or own_generator(target, kernel)
     compiled, programs = generator.compile(kernel, config), generator.programs(kernel, config)
     arrays = [*inputs, *(poison(tensor) for tensor in kernel.outputs)]
+    if size := generator.scratch(kernel, config):
+        arrays.append(np.full(size, 0xA5, np.uint8))
     after = launch(compiled.ptx, programs, compiled.threads, compiled.shared_bytes, arrays)
     assert all(old.tobytes() == new.tobytes() for old, new in zip(inputs, after)), "the kernel wrote to an input"
     return after[len(inputs) : len(inputs) + len(kernel.outputs)]

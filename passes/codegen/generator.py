@@ -10,6 +10,7 @@ from iree.compiler import ir
 
 from korch.dialects.kernel import Kernel
 from korch.dialects.ops import attribute_data
+from korch.dialects.tensor import tensor_type
 from korch.dialects.writer import value_name
 from korch.passes.target import Target
 
@@ -73,11 +74,17 @@ class Generator(ABC):
 
     def source(self, kernel: Kernel, config: Config) -> str:
         """What a person would read to see what the kernel does."""
-        return self.executable(kernel, config, "kernel") or self.call(kernel, "kernel")
+        return self.executable(kernel, config, "kernel") or self.call(kernel, config, "kernel")
 
-    def call(self, kernel: Kernel, symbol: str) -> str:
+    def scratch(self, kernel: Kernel, config: Config) -> int:
+        """The bytes of a last buffer, which only the kernel itself reads."""
+        return 0
+
+    def call(self, kernel: Kernel, config: Config, symbol: str) -> str:
         """One dispatch, in text, that reads and defines the `value_name` of each input and output."""
-        results = ", ".join(map(value_name, kernel.outputs))
-        operands = ", ".join(map(value_name, kernel.inputs))
-        ins, outs = (", ".join(tensor.type for tensor in tensors) for tensors in (kernel.inputs, kernel.outputs))
-        return f"{results} = flow.dispatch @{symbol}::@{symbol}({operands}) : ({ins}) -> ({outs})"
+        written = {value_name(tensor): tensor.type for tensor in kernel.outputs}
+        if size := self.scratch(kernel, config):
+            written["%scratch"] = tensor_type((size,), "i8")
+        operands, types = ", ".join(map(value_name, kernel.inputs)), ", ".join(each.type for each in kernel.inputs)
+        signature = f"({types}) -> ({', '.join(written.values())})"
+        return f"{', '.join(written)} = flow.dispatch @{symbol}::@{symbol}({operands}) : {signature}"

@@ -24,7 +24,12 @@ def group_generator(target: Target) -> GroupGenerator:
 def generators(target: Target) -> dict[str, Generator]:
     """By name, ours first."""
     groups = group_generator(target)
-    return {generator.name: generator for generator in (groups.alone, StockGenerator(target), groups)}
+    found = [groups.alone, StockGenerator(target), groups]
+    if target.backend == "cuda":
+        from korch.passes.codegen.cuda.persistent import PersistentGenerator
+
+        found.insert(1, PersistentGenerator(target))
+    return {generator.name: generator for generator in found}
 
 
 def own_generator(target: Target, kernel: Kernel) -> Generator:

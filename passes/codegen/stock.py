@@ -58,7 +58,7 @@ class StockGenerator(Generator):
     def executable(self, kernel: Kernel, config: Config, symbol: str) -> str:
         return ""
 
-    def call(self, kernel: Kernel, symbol: str) -> str:
+    def call(self, kernel: Kernel, config: Config, symbol: str) -> str:
         (output,) = kernel.outputs
         names = {primitive.output: f"%inner{primitive.output.id}" for primitive in kernel.primitives}
         body = [

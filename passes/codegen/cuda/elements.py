@@ -77,7 +77,7 @@ class Elements:
         return self.apply("select", expr.dtype, self._indices.mask(guards), value, self.constant(fill))
 
     def store(self, target: Expr, value: Value, places: Places, conditions: Sequence[Expr]) -> None:
-        offset = self._offset(target, places, ())
+        offset = self.offset(target, places)
         guards = [*self._indices.live_lanes(offset), *(each for each in conditions if each.op != "const")]
         pointers, mask = self._indices.access(target.data, offset, guards)
         stored = f"{value}.to(tl.int8)" if target.dtype == "i1" else value
@@ -127,7 +127,7 @@ class Elements:
     def _load(self, access: Expr, places: Places, guards: Guards) -> Value:
         if stage := self._producers.get(access.data):
             return self.value(stage.stores[0].value, self.places_read(access, places, guards), guards)
-        offset = self._offset(access, places, guards)
+        offset = self.offset(access, places, guards)
         conditions = list(dict.fromkeys([*self._indices.live_lanes(offset), *guards]))
         pointers, mask = self._indices.access(access.data, offset, conditions)
         text = f"tl.load({pointers}, {mask}, 0)" if mask else f"tl.load({pointers})"
@@ -135,7 +135,7 @@ class Elements:
         self._zero_outside[value] = frozenset(conditions)
         return value
 
-    def _offset(self, access: Expr, places: Places, guards: Guards) -> Expr:
+    def offset(self, access: Expr, places: Places, guards: Guards = ()) -> Expr:
         return flatten([self._index(index, places, guards) for index in access.args], access.data.shape)
 
     def _condition(self, test: Expr, places: Places, guards: Guards) -> Expr:

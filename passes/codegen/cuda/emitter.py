@@ -17,8 +17,9 @@ from korch.passes.codegen.cuda.nest import columns_of, reduced_count
 from korch.passes.codegen.cuda.operations import TYPES, op_source
 from korch.passes.codegen.cuda.quick_math import QUICK
 from korch.passes.codegen.cuda.softmax import OnlineSoftmax
-from korch.passes.codegen.cuda.source import SCALAR, Loop, Shape, Source, Value, along, joint_shape
+from korch.passes.codegen.cuda.source import SCALAR, Loop, Scope, Shape, Source, Value, along, joint_shape
 from korch.passes.codegen.cuda.tiling import MIN_DOT_SIZE, Tiling, blocks
+from korch.passes.codegen.cuda.tma import load_box
 
 ENTRY = "korch_kernel"
 MAX_UNROLLED = 12
@@ -67,32 +68,45 @@ class _Emitter:
         self._elements = Elements(self._source, self._indices, self._nest, self._reduce, precision)
         self.combiners: dict[str, str] = {}  # The functions that the body calls, by name.
         self._dots = {stage.reduction: stage for stage in self._nest.dots}
-
-        program = self._indices.variable(self._source.let(program_id), 0, tiling.programs - 1)
-        self._batch, row_block, self._split = unflatten(
-            program, (self._nest.batch_count, tiling.row_blocks, tiling.splits)
-        )
-        rows = self._nest.tiled_rows(self._nest.stages[-1])
-        self._rows = self._indices.span(rows, self._row_axis, tiling.rows, row_block)
+        self._program_id = program_id
 
     def body(self) -> list[str]:
+        tiling, program = self._tiling, self._source.let(self._program_id)
+        if tiling.programs == tiling.tiles:
+            self._write_tile(self._indices.variable(program, 0, tiling.tiles - 1), self._source.root)
+        else:  # Triton joins this loop with the dot's, so that its loads run ahead into the next tile.
+            over = f"tl.range({program}, {tiling.tiles}, {tiling.programs}, flatten=True)"
+            with self._source.loop(tiling.tiles, self._source.root, over) as loop:
+                self._write_tile(self._indices.step(loop), loop.body)
+        return self._source.root.lines
+
+    def _write_tile(self, number: Expr, scope: Scope) -> None:
+        nest, tiling = self._nest, self._tiling
+        if nest.has_column_blocks:  # Neighbouring programs should share their activations, as splits do.
+            row_block, self._batch, self._split = unflatten(
+                number, (tiling.row_blocks, nest.batch_count, tiling.splits)
+            )
+        else:
+            self._batch, row_block, self._split = unflatten(
+                number, (nest.batch_count, tiling.row_blocks, tiling.splits)
+            )
+        self._rows = self._indices.span(nest.tiled_rows(nest.stages[-1]), self._row_axis, tiling.rows, row_block)
         self._load_statistics()
         # The widest stores go first: they pass through a softmax's contraction before anything reads its sum.
-        for extent, stages in sorted(self._nest.stored.items(), reverse=True):
-            self._store(extent, stages)
-        return self._source.root.lines
+        for extent, stages in sorted(nest.stored.items(), reverse=True):
+            self._store(extent, stages, scope)
 
     def _row_places(self, stage: Stage) -> Places:
         return spread(self._batch, self._nest.scalar_rows(stage)) | self._rows.places(self._nest.tiled_rows(stage))
 
-    def _store(self, extent: int, stages: Sequence[Stage]) -> None:
+    def _store(self, extent: int, stages: Sequence[Stage], scope: Scope) -> None:
         width, steps = self._tiling.share(extent)
-        with self._source.loop(steps, self._source.root) as loop:
+        with self._source.loop(steps, scope) as loop:
             block, count = self._split * steps + self._indices.step(loop), blocks(extent, width)
             span = self._indices.span(columns_of(stages[0]), self._column_axis, width, minimum(block, count - 1))
             for stage in stages:
                 places = self._row_places(stage) | span.places(columns_of(stage))
-                if stage in self._nest.dots:
+                if stage in self._nest.dots and self._tiling.loads_early:
                     self._load_epilogue(stage, places, width)
                 self._contract_twins(stage, places)
                 for store in stage.stores:
@@ -133,8 +147,8 @@ class _Emitter:
         self, variables: Sequence[Expr], width: int, places: Places, steps: Sequence[Expr] = ()
     ) -> Iterator[tuple[Loop, Span]]:
         """A loop over a reduction's variables, a tile's columns at a time. `steps` may narrow its range."""
-        scope, bounds = self._indices.scope_of(places.values()), list(map(self._indices.value, steps))
-        with self._source.loop(blocks(points(variables), width), scope, bounds) as loop:
+        over = "range({}, {})".format(*map(self._indices.value, steps)) if steps else ""
+        with self._source.loop(blocks(points(variables), width), self._indices.scope_of(places.values()), over) as loop:
             yield loop, self._indices.span(variables, self._column_axis, width, self._indices.step(loop))
 
     def _reduce(self, reduction: Expr, places: Places) -> Value:
@@ -202,16 +216,21 @@ class _Emitter:
             totals = []
             for places in tiles:
                 total = loop.carry(self._elements.constant(const(0, "f32")), shape)
-                here = places | span.places(stage.reduced)
-                by_row = self._elements.guarded(dot.by_row, here, [span.live], const(0, dot.dtype))
+                by_row = self._operand(dot.by_row, places | span.places(stage.reduced), span)
                 totals.append(loop.update(total, self._multiply_add(stage, places, loop, by_row, total)))
             return totals
+
+    def _operand(self, operand: Expr, places: Places, step: Span) -> Value:
+        if self._tiling.tma and operand.op == "load" and operand.data not in self._nest.producers:
+            offset = self._elements.offset(operand, places)
+            if box := load_box(self._source, self._indices, operand.data, offset, step):
+                return box
+        return self._elements.guarded(operand, places, [step.live], const(0, operand.dtype))
 
     def _multiply_add(self, stage: Stage, places: Places, loop: Loop, by_row: Value, total: Value) -> Value:
         dot, depth = self._nest.dots[stage], self._tiling.depth_of(stage)
         span = self._indices.span(stage.reduced, self._row_axis, depth, self._indices.step(loop))
-        here = places | span.places(stage.reduced)
-        by_column = self._elements.guarded(dot.by_column, here, [span.live], const(0, dot.dtype))
+        by_column = self._operand(dot.by_column, places | span.places(stage.reduced), span)
         left, right = (by_column, by_row) if self._row_axis else (by_row, by_column)
         left = self._source.broadcast(left, (total.shape[0], depth))
         right = self._source.broadcast(right, (depth, total.shape[1]))

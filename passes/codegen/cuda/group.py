@@ -6,9 +6,8 @@ from typing import ClassVar
 
 from korch.dialects.kernel import Kernel
 from korch.passes.codegen.cuda.emitter import group_source
-from korch.passes.codegen.cuda.generator import TritonGenerator, TritonLauncher
+from korch.passes.codegen.cuda.generator import TritonGenerator, TritonLauncher, check_bindings
 from korch.passes.codegen.cuda.latency import busy_share, group_latency_us
-from korch.passes.codegen.cuda.nest import nest_of
 from korch.passes.codegen.cuda.tiling import Tiling
 from korch.passes.codegen.generator import Config
 from korch.passes.codegen.group import GroupGenerator
@@ -24,10 +23,10 @@ class TritonGroupGenerator(GroupGenerator, TritonLauncher):
         return TritonGenerator(self.target)
 
     def tilings(self, kernel: Kernel, config: Config) -> list[Tiling]:
-        return [Tiling(nest_of(member), **own) for member, own in self.parts(kernel, config)]
+        return [self.alone.tiling(member, own) for member, own in self.parts(kernel, config)]
 
     def idle_share(self, member: Kernel) -> float:
-        (tiling,) = self.alone.tilings(member, self.alone.seeds(member)[0])
+        tiling = self.alone.tiling(member, self.alone.seeds(member)[0])
         return 1 - busy_share(tiling, self.alone.estimate_us(member), self.target)
 
     def estimate_us(self, kernel: Kernel) -> float:
@@ -44,6 +43,7 @@ class TritonGroupGenerator(GroupGenerator, TritonLauncher):
                 yield [{**each, **{name: leader.get(name, 1) for name in self.common}} for each in tiles]
 
     def seeds_from(self, kernel: Kernel, configs: Sequence[Config]) -> list[Config]:
+        check_bindings(kernel)
         return sorted(super().seeds_from(kernel, configs), key=lambda config: self._latency_us(kernel, config))
 
     def source(self, kernel: Kernel, config: Config) -> str:

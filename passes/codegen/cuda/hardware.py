@@ -19,6 +19,10 @@ class Gpu:
     def has_wgmma(self) -> bool:
         return self.capability == 90
 
+    @property
+    def has_tma(self) -> bool:
+        return self.capability >= 90
+
 
 GPUS = {
     "sm_80": Gpu(80, 108, 163 << 10, 1410, 1024, 64, 1.55e6, 3.5e6, 40 << 20),  # A100

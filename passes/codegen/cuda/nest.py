@@ -80,6 +80,12 @@ class Nest:
         return points(self.scalar_rows(self.stages[-1]))
 
     @cached_property
+    def has_column_blocks(self) -> bool:
+        """Whether the rows that no tile spans only pick blocks of a dot's columns."""
+        products = [(stage, stage.contraction) for stage in self.dots if stage.contraction]
+        return any(set(self.scalar_rows(stage)) <= set(product.n) for stage, product in products)
+
+    @cached_property
     def stored(self) -> dict[int, list[Stage]]:
         """The stages with outputs, by their number of columns. Each group is written in one sweep."""
         groups: dict[int, list[Stage]] = {}

@@ -15,10 +15,13 @@ from triton.compiler import ASTSource, make_backend
 from triton.language.extra import libdevice
 from triton.runtime import JITFunction
 
+from korch.dialects.errors import Unsupported
 from korch.passes.codegen.cuda.emitter import ENTRY
 from korch.passes.codegen.cuda.hardware import VECTOR_BYTES, WARP_THREADS
 from korch.passes.codegen.cuda.operations import memory_type
 
+_DESCRIPTOR_BYTES = 128
+_SCRATCH_EACH = 2 * _DESCRIPTOR_BYTES  # A program has one for each operand.
 _POINTEES = {"f16": "fp16", "f32": "fp32", "f64": "fp64"}
 # Line tables name this machine's files, and would make the same kernel differ from one machine to the next.
 _DEBUG_TEXT = re.compile(r"^\s*\.(loc|file)\s.*\n|^\s*\.section\s+\.debug_\w+\s*\{[^}]*\}|[ \t]*//.*", re.MULTILINE)
@@ -41,7 +44,9 @@ def define(source: str, jit: Callable[..., Any] = JITFunction, library: Any = li
 
 
 @lru_cache(maxsize=512)
-def compile_ptx(source: str, dtypes: tuple[str, ...], capability: int, warps: int, stages: int) -> Compiled:
+def compile_ptx(
+    source: str, dtypes: tuple[str, ...], capability: int, warps: int, stages: int, has_scratch: bool = False
+) -> Compiled:
     """Runs Triton's stages by hand, since `triton.compile` goes on to a cubin and writes to a cache on disk."""
     function = define(source)
     pointees = [_POINTEES.get(dtype, memory_type(dtype)) for dtype in dtypes]
@@ -66,11 +71,24 @@ def compile_ptx(source: str, dtypes: tuple[str, ...], capability: int, warps: in
     for step in ("ttir", "ttgir", "llir", "ptx"):
         code = steps[step](code, metadata)
 
-    # Triton appends two pointers to scratch memory, which these kernels never use and IREE does not pass.
-    scratch = rf"{ENTRY}_param_({len(dtypes)}|{len(dtypes) + 1})\b"
-    code = re.sub(rf",\s*\.param [^,)]*{scratch}", "", _DEBUG_TEXT.sub("", code))
-    assert not re.search(scratch, code), "the kernel uses scratch memory"
+    # Triton appends two pointers: to scratch memory for descriptors, and to a profiler's.
+    if metadata["global_scratch_size"] > _SCRATCH_EACH * has_scratch:
+        raise Unsupported("it needs too many descriptors")
+    code = _aligning(_DEBUG_TEXT.sub("", code), len(dtypes))
+    for unused in range(len(dtypes) + has_scratch, len(dtypes) + 2):
+        code = re.sub(rf",\s*\.param [^,)]*{ENTRY}_param_{unused}\b", "", code)
+        assert f"_param_{unused}]" not in code
     return Compiled(code, warps * WARP_THREADS, metadata["shared"])
+
+
+def scratch_bytes(programs: int) -> int:
+    return programs * _SCRATCH_EACH + _DESCRIPTOR_BYTES
+
+
+def _aligning(code: str, parameter: int) -> str:
+    """A descriptor must lie at a multiple of its size, and IREE promises less. So the pointer is rounded up."""
+    rounding = rf"\g<0>\n\tadd.s64 \1, \1, {_DESCRIPTOR_BYTES - 1};\n\tand.b64 \1, \1, -{_DESCRIPTOR_BYTES};"
+    return re.sub(rf"ld\.param\.\w+\s+(%\w+), \[{ENTRY}_param_{parameter}\];", rounding, code)
 
 
 def executable_text(compiled: Compiled, symbol: str, programs: int, inputs: int, outputs: int) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -62,12 +62,12 @@ class Source:
         return self.let(f"tl.broadcast_to({value}, {list(shape)})", value, shape=shape)
 
     @contextmanager
-    def loop(self, steps: int, parent: Scope, bounds: Sequence[Value] = ()) -> Iterator[Loop]:
-        """With `bounds`, only the steps from the first of them up to the second need to run."""
+    def loop(self, steps: int, parent: Scope, over: str = "") -> Iterator[Loop]:
+        """Only the steps that `over` gives are run, if there is one."""
         loop = Loop(self, steps, parent)
         yield loop
         if steps > 1:
-            parent.lines.append(f"for {loop.counter} in range({', '.join(map(str, bounds)) or steps}):")
+            parent.lines.append(f"for {loop.counter} in {over or f'range({steps})'}:")
             parent.lines += [f"    {line}" for line in loop.body.lines]
 
 

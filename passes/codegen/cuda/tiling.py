@@ -38,6 +38,8 @@ class Tiling:
     warps: int
     depth: int = MIN_DOT_SIZE  # How much of a dot's reduction one step takes.
     stages: int = 1  # How many steps' operands are in flight.
+    tma: int = 0  # Whether a dot's operands are loaded by the tensor memory accelerator, where they can be.
+    most_programs: int | None = None  # If there are more tiles, each program loops over several.
 
     def width(self, extent: int) -> int:
         """The columns in a tile of a sweep."""
@@ -55,10 +57,15 @@ class Tiling:
         depth = _INNER_DEPTH[nest.dots[stage].dtype] if nest.feeds_dot(stage) else self.depth
         return max(min(power_of_two(extent), depth), MIN_DOT_SIZE)
 
+    @property
+    def loads_early(self) -> bool:
+        """Whether what follows a dot is asked for before it. In a loop over tiles, that would stall the pipeline."""
+        return bool(self.nest.dots) and self.programs == self.tiles
+
     def is_loaded_early(self, fold: Stage) -> bool:
         """Whether a fold beside a dot has few enough operands to wait in registers."""
         extent = reduced_count(fold)
-        return bool(self.nest.dots) and extent <= self.width(extent) <= _EARLY_TILE * self.warps // self.rows
+        return self.loads_early and extent <= self.width(extent) <= _EARLY_TILE * self.warps // self.rows
 
     @cached_property
     def splits(self) -> int:
@@ -77,5 +84,9 @@ class Tiling:
         return blocks(self.nest.row_count, self.rows)
 
     @cached_property
-    def programs(self) -> int:
+    def tiles(self) -> int:
         return self.nest.batch_count * self.row_blocks * self.splits
+
+    @property
+    def programs(self) -> int:
+        return min(self.tiles, self.most_programs or self.tiles)
