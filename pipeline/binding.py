@@ -81,7 +81,7 @@ class Binding:
             raise KorchError("a module with a dynamic shape or an empty tensor has no resident buffers")
         with hal.using(driver):
             views, self._run = (
-                _recorded(program, maker) if program.exports(maker) else _copying(program, entry, signature)
+                _recorded(program, maker) if maker in program.exports else _copying(program, entry, signature)
             )
         self._arrays = tuple(ResidentArray(spec, view, program.device, driver) for spec, view in zip(specs, views))
         self.inputs, self.outputs = self._arrays[:count], self._arrays[count:]

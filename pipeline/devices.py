@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from functools import cache
 
+import loky
 from iree.compiler import ir
 
 from korch.dialects.errors import KorchError
@@ -25,6 +26,7 @@ _CPU_FLAGS = (
 )
 # IREE has no newer target. Our kernels arrive as PTX for the real one, and the driver compiles IREE's own forward.
 _CUDA_FLAGS = ("--iree-hal-target-device=cuda", "--iree-cuda-target=sm_80")
+_GPU_BYTES_PER_WORKER = 2 << 30  # Its CUDA context takes about a quarter of this.
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,12 @@ class Device:
         """Measurements are shared between devices of one name."""
         target = self.target
         return f"{target.backend}:{target.arch}:{target.vector_bytes}x{target.processors}:{target.precision}"
+
+    @property
+    def worker_count(self) -> int:
+        """One for each core, unless they would crowd the GPU on which they check kernels."""
+        gpu = present_gpu() if self.driver == "cuda" else None
+        return min(loky.cpu_count(), gpu.memory_bytes // _GPU_BYTES_PER_WORKER + 1) if gpu else loky.cpu_count()
 
 
 def cpu_target(configuration: dict, threads: int | None, precision: str = "exact") -> Target:

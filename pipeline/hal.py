@@ -18,7 +18,6 @@ from iree.runtime import _binding
 
 from korch.dialects.errors import KorchError
 from korch.pipeline.cuda.context import gpu_context
-from korch.pipeline.cuda.discovery import present_gpu
 
 # Compiled code assumes that every buffer starts at such an address.
 ALIGNMENT = 64
@@ -51,8 +50,6 @@ def get_device(driver: str, threads: int, replays: bool = False) -> rt.HalDevice
     A GPU that `replays` makes a CUDA graph of each command buffer, which pays only if that is submitted many times.
     """
     key = (driver, threads if driver == "local-task" else 0, replays and driver == "cuda")
-    if driver == "cuda" and not present_gpu():
-        raise KorchError("there is no CUDA device to run the module on")
     with _FLAGS_LOCK, using(driver):
         if key not in _DEVICES:
             _DEVICES[key] = _create_device(*key)
@@ -73,8 +70,7 @@ def _create_device(driver_name: str, threads: int, uses_graphs: bool) -> rt.HalD
         driver = _binding.create_hal_driver(driver_name)
         device = driver.create_default_device()
     except (RuntimeError, ValueError) as error:
-        kind = "CUDA" if driver_name == "cuda" else driver_name
-        raise KorchError(f"there is no {kind} device to run the module on: {status_message(error)}") from error
+        raise KorchError(f"IREE cannot open a {driver_name} device: {status_message(error)}") from error
     finally:
         rt.flags.parse_flags("--task_topology_group_count=0")
         if driver_name == "cuda":
@@ -121,13 +117,10 @@ class Program:
     """A module that is loaded on a device. Its calls take turns."""
 
     def __init__(self, module: rt.VmModule, device: rt.HalDevice, weights: rt.ParameterIndex | None = None) -> None:
-        self._module, self.device = module, device
+        self._module, self.device, self.exports = module, device, module.function_names
         parameters = [] if weights is None else [rt.create_io_parameters_module(_INSTANCE, weights.create_provider())]
         self._context = rt.VmContext(_INSTANCE, [rt.create_hal_module(_INSTANCE, device), *parameters, module])
         self._lock = threading.Lock()
-
-    def exports(self, name: str) -> bool:
-        return name in self._module.function_names
 
     def function(self, name: str) -> Callable[[Sequence[rt.HalBufferView]], list[rt.HalBufferView]]:
         """A callable from buffer views to buffer views, which returns when the device has finished."""

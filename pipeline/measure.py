@@ -6,8 +6,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
-from importlib import resources
 from typing import ClassVar
 
 from korch.dialects.kernel import Kernel
@@ -21,11 +19,12 @@ from korch.pipeline import trial as worker
 from korch.pipeline.cache import Cache, Measurement
 from korch.pipeline.compiler import IREE_VERSION
 from korch.pipeline.devices import Device
+from korch.pipeline.digests import package_digest
 from korch.pipeline.workers import Failure, Workers
 
 Progress = Callable[[str, int, int], None]
 
-DEFAULT_BUDGET_S = 200.0
+DEFAULT_BUDGETS_S = {"cpu": 200.0, "cuda": 80.0}  # With what follows the search, five minutes and two.
 _COMPILE_LIMIT_S = 90
 _RUN_LIMIT_S = 60
 _COMPILED_TOGETHER = 6
@@ -34,18 +33,9 @@ _HANDOVER_US_PER_BYTE = 8e-6
 _BATCH = 48  # Trials between looks at the clock, and the most that an interrupt leaves compiled but unmeasured.
 
 
-@cache
 def compiler_version() -> str:
     """IREE's, and a digest of our generators: a measurement holds only for the code that they wrote then."""
-    digest = hashlib.sha256()
-    folders = [resources.files("korch.passes.codegen")]
-    while folders:
-        for entry in sorted(folders.pop().iterdir(), key=lambda each: each.name):
-            if entry.is_dir():
-                folders.append(entry)
-            elif entry.name.endswith(".py"):
-                digest.update(entry.read_bytes())
-    return f"{IREE_VERSION}+{digest.hexdigest()[:8]}"
+    return f"{IREE_VERSION}+{package_digest('korch.passes.codegen')[:8]}"
 
 
 class DeviceOracle(Oracle):
@@ -57,8 +47,10 @@ class DeviceOracle(Oracle):
         self._codes: dict[worker.Build, bytes | str | Failure] = {}
         self._asked = self._answered = 0
         self.measured = 0  # Trials that the cache did not answer.
+        self.rows: list[tuple[str, str, str, str]] = []  # Where the cache would have each trial that was asked for.
 
     def measure(self, trials: Sequence[Trial], *, optional: bool) -> list[Outcome | None]:
+        self.rows += map(self._row, trials)
         outcomes = [self._recall(trial) for trial in trials]
         missing = [index for index, outcome in enumerate(outcomes) if outcome is None]
         self._asked += len(missing)
@@ -71,7 +63,7 @@ class DeviceOracle(Oracle):
     @property
     def has_time_to_spare(self) -> bool:
         """Never under the default budget, so that a faster second run searches no deeper."""
-        return self._deadline - time.monotonic() > DEFAULT_BUDGET_S
+        return self._deadline - time.monotonic() > DEFAULT_BUDGETS_S[self._device.target.backend]
 
     def _is_late(self, optional: bool) -> bool:
         return optional and time.monotonic() > self._deadline
@@ -122,7 +114,14 @@ class DeviceOracle(Oracle):
             elif code is not None:
                 outcomes[index] = self._record(trial, code if isinstance(code, Failure) else Outcome(None, code))
         indices = list(runs)
+        if self._device.replays:  # A kernel that does not pass here, for whatever reason, is judged when it runs alone.
+            for position, is_right in self._workers.map(
+                worker.rehearse, runs.values(), timeout_s=_RUN_LIMIT_S, alone=False
+            ):
+                runs[indices[position]] = replace(runs[indices[position]], is_checked=is_right is True)
         for position, result in self._workers.map(worker.run, runs.values(), timeout_s=_RUN_LIMIT_S, alone=True):
+            if isinstance(result, Failure) and self._device.driver == "cuda":  # Others may have filled the GPU.
+                result = replace(result, transient=True)
             outcomes[indices[position]] = self._record(trials[indices[position]], result)
         return outcomes
 
@@ -156,7 +155,10 @@ class DeviceOracle(Oracle):
 
 
 def _batches(builds: Sequence[worker.Build]) -> list[list[worker.Build]]:
-    """Half of a small module's compile time is the same whatever it holds. IREE's generator may hang: it goes alone."""
+    """Half of a small module's compile time is the same whatever it holds. IREE's generator may hang: it goes alone.
+
+    So does a kernel for a GPU, whose driver compiles the whole module in each process that loads it.
+    """
     alike: dict[object, list[worker.Build]] = defaultdict(list)
     for build in builds:
         goes_alone = build.device.replays or build.implementation.generator == StockGenerator.name

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 
 import iree.runtime as rt
 import numpy as np
@@ -24,7 +24,7 @@ from korch.passes.codegen.workload import workload
 from korch.passes.lower import symbol_for
 from korch.passes.selection.oracle import Outcome
 from korch.pipeline import hal
-from korch.pipeline.binding import APPEND, BEGIN, END, RUN
+from korch.pipeline.binding import APPEND, BEGIN, END
 from korch.pipeline.check.kernel import find_fault, make_inputs, poison
 from korch.pipeline.compiler import CompileError, iree_compile
 from korch.pipeline.devices import Device
@@ -64,6 +64,7 @@ class Run:
     code: bytes
     rival: tuple[bytes, float] | None = None  # Other code for the kernel, and its known latency.
     entries: tuple[str, ...] = (_ENTRY, _ENTRY)  # How the names of the function and of its rival's begin.
+    is_checked: bool = False  # By a rehearsal.
 
 
 def repeats_for(kernel: Kernel, device: Device) -> int:
@@ -78,13 +79,11 @@ def repeats_for(kernel: Kernel, device: Device) -> int:
     return min(_MAX_REPEATS, 4 ** (int(wanted_us / expected_us).bit_length() // 2))
 
 
-def build(job: Build) -> bytes | str:
-    """A module that runs the kernel into buffers that it is given, or why there is none."""
-    return build_together([job])
-
-
 def build_together(jobs: Sequence[Build]) -> bytes | str:
-    """One module with the `entry` of each job. They have the same repeats, and a device that replays takes one."""
+    """One module with the `entry` of each job, or why there is none. An entry writes to buffers that it is given.
+
+    The jobs have the same repeats, and a device that replays takes one.
+    """
     device = jobs[0].device
     try:
         text = "\n".join(map(_module_text, jobs))
@@ -105,34 +104,57 @@ def _module_text(job: Build) -> str:
     types = ", ".join(tensor.type for tensor in kernel.outputs)
     return f"""{generator.executable(kernel, job.implementation.config, symbol)}
 util.func public @{job.entry}({", ".join(arguments)}) -> ({types}) {{
-{generator.call(kernel, symbol)}
+{generator.call(kernel, job.implementation.config, symbol)}
 util.return {", ".join(map(value_name, kernel.outputs))} : {types}
 }}"""
 
 
+class _FirstCall:
+    """A kernel's buffers, after one call on made-up inputs and poisoned outputs."""
+
+    def __init__(self, job: Run) -> None:
+        self._job, device = job, _open(job.device)
+        self.inputs = make_inputs(job.kernel, np.random.default_rng(0))
+        self.views = [hal.upload(device, array) for array in self.inputs]
+        self._guarded = [
+            hal.upload(device, poison(replace(out, shape=(out.size + _GUARD,)))) for out in job.kernel.outputs
+        ]
+        self.storage = [view.get_buffer() for view in self._guarded]
+        self.function = _load(job.code, job.device, job.entries[0])
+        self.took_us = _take_turns([self.function], [[*self.views, *self.storage]], 1).item()
+
+    def fault(self) -> str | None:
+        kernel, device, outputs = self._job.kernel, self._job.device, []
+        for tensor, view in zip(kernel.outputs, self._guarded):
+            array = hal.download(_open(device), view, NUMPY_TYPES[tensor.dtype])
+            if array[tensor.size :].tobytes() != poison(replace(tensor, shape=(_GUARD,))).tobytes():
+                return "it stores outside its output"
+            outputs.append(array[: tensor.size].reshape(tensor.shape))
+        return find_fault(kernel, self.inputs, outputs, device.target.precision)
+
+
+def rehearse(job: Run) -> bool:
+    """Whether the kernel is right. This needs no quiet, and leaves the kernel compiled in the CUDA driver's cache."""
+    return _FirstCall(job).fault() is None
+
+
 def run(job: Run) -> Outcome:
-    kernel, device = job.kernel, _open(job.device)
-    inputs = make_inputs(kernel, np.random.default_rng(0))
-    views = [hal.upload(device, array) for array in inputs]
-    guarded = [hal.upload(device, poison(replace(out, shape=(out.size + _GUARD,)))) for out in kernel.outputs]
-    storage = [view.get_buffer() for view in guarded]
-    functions = [_load(job.code, job.device, job.entries[0])]
-    ((first_us,),) = _take_turns(functions, [[*views, *storage]], 1)
-    found = [hal.download(device, view, NUMPY_TYPES[out.dtype]) for view, out in zip(guarded, kernel.outputs)]
-    if fault := _fault(job, inputs, found):
+    first = _FirstCall(job)
+    if not job.is_checked and (fault := first.fault()):
         return Outcome(None, f"wrong result: {fault}")
 
-    if job.rival:
-        functions.append(_load(job.rival[0], job.device, job.entries[1]))
     call_us, launch_us = _overheads_us(job.device)
-    calls = int(np.clip(_TIMING_US / first_us, _MIN_CALLS, _MAX_CALLS))
-    copies = job.repeats if job.device.replays else calls * len(functions)
-    arguments = [[*each, *storage] for each in _with_cold_weights(job, inputs, views, copies)]
     before: Callable[[], object] | None = None
     if job.device.replays:
+        arguments = _with_cold_weights(job, first, job.repeats)
         codes = [job.code, job.rival[0]] if job.rival else [job.code]
         functions = [_recorded(code, job.device, arguments, job.repeats) for code in codes]
         before = _evict(job.device) if len(arguments) > 1 else None
+        calls = _calls_for(_take_turns(functions[:1], arguments, 1).item())
+    else:
+        functions = [first.function, _load(job.rival[0], job.device, job.entries[1])] if job.rival else [first.function]
+        calls = _calls_for(first.took_us)
+        arguments = _with_cold_weights(job, first, calls * len(functions))
     latencies = np.empty((len(functions), 0))
     for _ in range(_ATTEMPTS):
         samples = np.maximum((_take_turns(functions, arguments, calls, before) - call_us) / job.repeats, launch_us)
@@ -154,45 +176,45 @@ def _open(device: Device) -> rt.HalDevice:
     return hal.get_device(device.driver, device.target.processors, device.replays)
 
 
+def _calls_for(call_us: float) -> int:
+    return int(np.clip(_TIMING_US / call_us, _MIN_CALLS, _MAX_CALLS))
+
+
+@lru_cache(maxsize=2)  # A trial's, and its rival's.
+def _program(code: bytes, device: Device) -> hal.Program:
+    return hal.Program(hal.open_module(code), _open(device))
+
+
 def _load(code: bytes, device: Device, entry: str = _ENTRY) -> Function:
-    module = hal.open_module(code)
-    name = min((each for each in module.function_names if each.startswith(entry)), key=len)
-    return hal.Program(module, _open(device)).function(name)
+    program = _program(code, device)
+    return program.function(min((each for each in program.exports if each.startswith(entry)), key=len))
 
 
 def _recorded(code: bytes, device: Device, arguments: Sequence[list[object]], repeats: int) -> Function:
     """A call that submits `repeats` launches as one recording, as a model does. Each takes the next of `arguments`."""
-    program = hal.Program(hal.open_module(code), _open(device))
-    commands, append, submit = program.function(BEGIN)([]), program.function(APPEND), program.function(RUN)
+    program = _program(code, device)
+    commands, append = program.function(BEGIN)([]), program.function(APPEND)
     for each in itertools.islice(itertools.cycle(arguments), repeats):
         append([*each, *commands])
     program.function(END)(commands)
-    submit(commands)  # The first submission uploads a CUDA graph.
-    return lambda _: submit(commands)
+    submit = hal.Recording(program, *commands)
+    submit()  # The first submission uploads a CUDA graph.
+    return lambda _: submit()
 
 
-def _fault(job: Run, inputs: Sequence[np.ndarray], guarded: Sequence[np.ndarray]) -> str | None:
-    outputs = []
-    for tensor, array in zip(job.kernel.outputs, guarded):
-        if array[tensor.size :].tobytes() != poison(replace(tensor, shape=(_GUARD,))).tobytes():
-            return "it stores outside its output"
-        outputs.append(array[: tensor.size].reshape(tensor.shape))
-    return find_fault(job.kernel, inputs, outputs, job.device.target.precision)
-
-
-def _with_cold_weights(job: Run, inputs: Sequence[np.ndarray], views: list[object], calls: int) -> list[list[object]]:
+def _with_cold_weights(job: Run, first: _FirstCall, calls: int) -> list[list[object]]:
     """Arguments for successive calls. Each has its own copy of the large weights, until those overflow the cache."""
     is_cold = [tensor.constant and _COLD_BYTES <= tensor.nbytes <= _CACHE_BYTES for tensor in job.kernel.inputs]
-    size = sum(array.nbytes for array, cold in zip(inputs, is_cold) if cold)
+    size = sum(array.nbytes for array, cold in zip(first.inputs, is_cold) if cold)
     if not size:
-        return [views]
+        return [[*first.views, *first.storage]]
     device = _open(job.device)
     copies = [
-        [hal.upload(device, array) if cold else view for array, view, cold in zip(inputs, views, is_cold)]
+        [hal.clone(device, view) if cold else view for view, cold in zip(first.views, is_cold)]
         for _ in range(min(calls, math.ceil(_CACHE_BYTES / size)))
     ]
     _evict(job.device)()
-    return copies
+    return [[*views, *first.storage] for views in copies]
 
 
 @cache
@@ -206,7 +228,8 @@ def _copier(device: Device, size: int, repeats: int) -> tuple[Function, list[obj
     source, copy = Tensor(0, (size,), "f32"), Tensor(1, (size,), "f32")
     kernel = place([Primitive(copy, load(source, axes_of(copy.shape)))], [copy]).kernel
     generator = next(iter(generators(device.target).values()))
-    code = build(Build(kernel, Implementation.of(generator.name, generator.seeds(kernel)[0]), device, repeats))
+    implementation = Implementation.of(generator.name, generator.seeds(kernel)[0])
+    code = build_together([Build(kernel, implementation, device, repeats)])
     if isinstance(code, str):
         raise CompileError(code)
     first, second = (hal.upload(_open(device), np.ones(size, np.float32)) for _ in range(2))

@@ -1,7 +1,7 @@
 """One run of all the passes over a module, with what it takes to measure."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -10,9 +10,12 @@ from iree.compiler import ir
 
 from korch.dialects.errors import KorchError
 from korch.dialects.graph import tensor_blocks
+from korch.dialects.kernel import Kernel
 from korch.dialects.ops import CANDIDATE, PRIMITIVE_ID, ops_named
 from korch.passes.base import Pass
 from korch.passes.candidates import Identify
+from korch.passes.codegen.generator import Implementation
+from korch.passes.codegen.registry import generators
 from korch.passes.fission import Fission
 from korch.passes.lower import Lower, symbol_for
 from korch.passes.rewrite import Rewrite
@@ -22,10 +25,12 @@ from korch.passes.selection.select import Decision, Select
 from korch.passes.tuning.cost_model import CostModel
 from korch.pipeline.cache import Cache
 from korch.pipeline.devices import Device
+from korch.pipeline.executables import make_executables
 from korch.pipeline.learning import cost_model_for_search, fit_cost_model, shipped_predictor
-from korch.pipeline.measure import DEFAULT_BUDGET_S, DeviceOracle, Progress
+from korch.pipeline.measure import DEFAULT_BUDGETS_S, DeviceOracle, Progress
 from korch.pipeline.passes import PASSES, run_passes
 from korch.pipeline.plan import Plan, PlanOracle, left_to_iree, make_plan
+from korch.pipeline.selections import SavedSelection
 from korch.pipeline.weights import WeightStore
 from korch.pipeline.workers import LocalWorkers, Workers
 
@@ -78,7 +83,8 @@ class Tuner:
     workers: Workers
     cache: Cache
     started: float = field(default_factory=time.monotonic)
-    weights: WeightStore | None = None  # For a model whose weights go to an .irpa.
+    weights: WeightStore = field(default_factory=WeightStore)
+    has_archive: bool = False  # Whether the weights go to an .irpa.
     listings: dict[str, Callable[[], str]] = field(default_factory=dict)  # Each kernel's source, by its name.
 
     def _oracle(self) -> Oracle:
@@ -87,7 +93,8 @@ class Tuner:
             return PlanOracle(settings.from_plan)
         if settings.estimate:
             return Oracle()
-        deadline = self.started + (DEFAULT_BUDGET_S if settings.budget_s is None else settings.budget_s)
+        usual_s = DEFAULT_BUDGETS_S[self.device.target.backend]
+        deadline = self.started + (usual_s if settings.budget_s is None else settings.budget_s)
         return DeviceOracle(self.device, self.workers, self.cache, deadline, settings.progress)
 
     @cached_property
@@ -105,6 +112,20 @@ class Tuner:
             oracle.cost_model = cost_model_for_search(self.cache, self.device, keys)
         else:
             oracle.cost_model = self._newest_cost_model
+
+    def _saved_selection(self, module: ir.Operation, *facts: object) -> SavedSelection | None:
+        """Estimates change as the cache grows, and a search with time to spare goes further in each run."""
+        settings, device = self.settings, self.device
+        if not settings.measures or (settings.budget_s or 0) > DEFAULT_BUDGETS_S[device.target.backend]:
+            return None
+        return SavedSelection(self.cache, module, device.name, settings.solver, settings.without, *facts)
+
+    def _prepare(self, kernels: Iterable[tuple[Kernel, Implementation]]) -> dict[str, str]:
+        target, chosen = self.device.target, list(kernels)
+        for kernel, each in chosen:
+            source = generators(target)[each.generator].source
+            self.listings[symbol_for(kernel, each)] = partial(source, kernel, each.config)
+        return make_executables(chosen, target, self.workers, self.cache) if target.backend == "cuda" else {}
 
     def lower(self, module: ir.Operation, rewrites: str = "all") -> Plan:
         """Tune the module and lower it in place."""
@@ -135,16 +156,20 @@ class Tuner:
             Select: Select(
                 self.settings.solver, droplet=droplet, groups=groups, oracle=oracle, observer=decisions.append
             ),
-            Lower: Lower(self.weights.keep if self.weights else None),
+            Lower: Lower(self.weights.keep, self._prepare),
         }
         self.device.target.attach(module)
-        run_passes(module, [configured.get(kind) or kind() for kind in PASSES], around)
-        for decision in decisions:
-            for choice in decision.plan:
-                kernel, chosen = choice.candidate.placement.kernel, choice.implementation
-                generator = decision.ledger_of(choice).generators[chosen.generator]
-                self.listings[symbol_for(kernel, chosen)] = partial(generator.source, kernel, chosen.config)
-        plan = make_plan(decisions, self.device.target, primitives, left)
+        passes = [configured.get(kind) or kind() for kind in PASSES]
+        search_start, search_end = PASSES.index(Identify), PASSES.index(Lower)
+        run_passes(module, passes[:search_start], around)
+        saved = self._saved_selection(module, primitives, left)
+        plan = saved.recall() if saved else None
+        if plan is None:
+            run_passes(module, passes[search_start:search_end], around)
+            plan = make_plan(decisions, self.device.target, primitives, left)
+            if saved and isinstance(oracle, DeviceOracle):
+                saved.save(plan, oracle.rows)
+        run_passes(module, passes[search_end:], around)
         estimated = self.settings.estimate or bool((self.settings.from_plan or {}).get("estimated"))
         return {**plan, "rewrites": rewrites, "estimated": estimated}
 
@@ -160,7 +185,7 @@ def open_tuner(device: Device, settings: Settings) -> Iterator[Tuner]:
 
 def _workers(device: Device, settings: Settings) -> AbstractContextManager[Workers]:
     if settings.cluster is None:
-        return LocalWorkers()
+        return LocalWorkers(device.worker_count)
     from korch.pipeline.cluster import ClusterWorkers  # Ray is an optional dependency.
 
     return ClusterWorkers(settings.cluster, use_gpus=device.target.backend == "cuda")

@@ -14,7 +14,7 @@ from tuning_depth import trials_of
 
 import korch
 from korch.pipeline.frontends import load_model
-from korch.pipeline.measure import DEFAULT_BUDGET_S
+from korch.pipeline.measure import DEFAULT_BUDGETS_S
 from korch.pipeline.timing import take_turns
 from korch.pipeline.tuner import OPTIONAL_PARTS
 
@@ -22,7 +22,7 @@ VARIANTS = {
     "default": [],
     "default-again": [],
     **{f"no-{part}": [f"--without={part}"] for part in OPTIONAL_PARTS},
-    "tenfold-budget": [f"--budget={10 * DEFAULT_BUDGET_S}"],
+    "tenfold-budget": [f"--budget={10 * DEFAULT_BUDGETS_S['cpu']}"],
     "estimate": ["--estimate"],
     "estimate-no-cost-model": ["--estimate", "--without=cost-model"],
 }

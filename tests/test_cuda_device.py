@@ -27,7 +27,7 @@ def pretend(monkeypatch):
 
 
 def test_the_default_is_the_gpu_that_is_here(pretend):
-    pretend(PresentGpu("sm_90", 114))
+    pretend(PresentGpu("sm_90", 114, 80 << 30))
     device = find_device(precision="f16")
     assert (device.driver, device.target.arch, device.target.processors) == ("cuda", "sm_90", 114)
     assert device.is_present and device == find_device("cuda", "f16") == find_device("cuda:sm_90", "f16")
@@ -59,7 +59,7 @@ def test_a_missing_triton_is_named(monkeypatch):
 def assert_right_on_the_gpu(kernel, precision="exact"):
     device = find_device("cuda", precision)
     config = generators(device.target)["triton"].seeds(kernel)[0]
-    code = trial.build(trial.Build(kernel, Implementation.of("triton", config), device, 1))
+    code = trial.build_together([trial.Build(kernel, Implementation.of("triton", config), device, 1)])
     assert isinstance(code, bytes), code
     outcome = trial.run(trial.Run(kernel, device, 1, code))
     assert outcome.latency_us is not None, outcome

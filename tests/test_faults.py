@@ -125,7 +125,9 @@ def test_after_kill_9_two_runs_at_once_share_its_cache(folder):
     assert_right("out.vmfb")
 
 
-def test_a_full_disk_is_a_clear_error(folder):
+def test_a_full_disk_is_a_clear_error(folder, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # Python would leave cut-off .pyc files for other tests.
+
     def fill_the_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (256, 256))
 
@@ -141,7 +143,7 @@ def test_a_compiler_that_the_machine_fails_is_not_held_against_the_kernel(monkey
     job = trial.Build(elementwise(lambda x: x, 8, "f32"), Implementation("iree"), find_device("cpu"), 1)
     monkeypatch.setattr(compiler.subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], status, b"", said))
     with pytest.raises(OSError, match=r"disk is full|out of memory"):  # Workers report it as transient.
-        trial.build(job)
+        trial.build_together([job])
 
 
 def test_a_corrupt_cache_and_an_expired_licence_only_cost_time(folder, monkeypatch):

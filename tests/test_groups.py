@@ -71,7 +71,7 @@ def test_the_members_are_right_however_their_blocks_are_dealt(threads):
     group, device = kernels.group(*members), find_device("cpu", threads=threads)
     generator = group_generator(device.target)
     config = generator.seeds(group)[-1 if threads == 2 else 0]
-    code = trial.build(trial.Build(group, Implementation.of(generator.name, config), device, 1))
+    code = trial.build_together([trial.Build(group, Implementation.of(generator.name, config), device, 1)])
     assert trial.run(trial.Run(group, device, 1, code)).failure is None
 
 

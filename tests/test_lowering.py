@@ -50,5 +50,5 @@ def test_a_last_row_reads_the_kernels_own_output_only_after_it_is_written():
     ]
     kernel, device = place(primitives, [doubled, totals]).kernel, find_device("cpu", threads=2)
     config = {"rows": 4, "vectors": 1, "unroll": 1, "row_blocks": 2, "column_blocks": 1, "columns_first": 0}
-    code = trial.build(trial.Build(kernel, Implementation.of("vector", config), device, 1))
+    code = trial.build_together([trial.Build(kernel, Implementation.of("vector", config), device, 1)])
     assert trial.run(trial.Run(kernel, device, 1, code)).failure is None

@@ -1,4 +1,4 @@
-"""Replay and bindings. The HAL is the same for every device, so all but the last tests run on the CPU."""
+"""Replay and bindings. The HAL is the same for every device, so these run on the CPU."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,8 +16,7 @@ from korch.passes.codegen.registry import generators
 from korch.pipeline import hal, trial
 from korch.pipeline.binding import BIND
 from korch.pipeline.compiler import bytecode
-from korch.pipeline.contest import Contest
-from korch.pipeline.cuda.discovery import present_gpu
+from korch.pipeline.contest import Contest, Source
 from korch.pipeline.devices import find_device
 from korch.pipeline.frontends import load_model
 from korch.pipeline.replay import compile_replayed
@@ -25,7 +24,6 @@ from korch.pipeline.runtime import Module, describe
 from korch.pipeline.shipping import optimize_model
 from korch.pipeline.tuner import Settings, open_tuner
 
-needs_gpu = pytest.mark.skipif(present_gpu() is None, reason="there is no CUDA device")
 W = normal(16, 16, scale=0.3)
 
 
@@ -56,7 +54,7 @@ def optimized(source, cache, **settings):
 
 def is_replayed(module):
     module.open()
-    return module._program.exports(BIND)
+    return BIND in module._program.exports
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +150,7 @@ def test_a_replayed_module_that_is_wrong_does_not_ship(cache, replayed, monkeypa
 
     def outputs(contest, vmfb, *rest):
         found = right_outputs(contest, vmfb, *rest)
-        return [each + 1 for each in found] if BIND.encode() in vmfb else found
+        return [each + 1 for each in found] if BIND.encode() in vmfb.path.read_bytes() else found
 
     monkeypatch.setattr(Contest, "outputs", outputs)
     module = optimized(model(), cache, estimate=True)
@@ -163,10 +161,17 @@ def test_a_replayed_module_that_is_wrong_does_not_ship(cache, replayed, monkeypa
 def test_a_replayed_module_that_is_slower_is_dropped(cache, replayed, monkeypatch):
     with open_tuner(replaying_cpu(), Settings(cache=str(cache))) as tuner:
         contest = Contest(tuner.device, tuner.workers, tuner.cache, inputs(0))
-        arguments = bytecode(replayed.source), stock_vmfb(model()), lambda _: None, True
-        assert contest.times_us({"stock": arguments[1]})["stock"] > 0
+        source = Source(replayed.source)
+        arguments = source, contest.compile(source), lambda _: None, True
+        assert contest.times_us({"plain": arguments[1]})["plain"] > 0
         monkeypatch.setattr(Contest, "times_us", lambda *_: {"replayed": 2, "unreplayed": 1})
         assert contest.replay(*arguments) == "it was slower"
+
+
+def test_a_replayed_module_is_the_same_from_any_files(replayed):
+    source, flags = Source(replayed.source).bytecode(), replaying_cpu().flags
+    code = compile_replayed(source.path, flags)
+    assert b"/proc/" not in code and code == compile_replayed(bytecode(replayed.source), flags)
 
 
 def test_a_kernel_is_checked_and_timed_as_a_recording_with_cold_weights():
@@ -176,7 +181,9 @@ def test_a_kernel_is_checked_and_timed_as_a_recording_with_cold_weights():
     Identify()(rewritten.module.operation)
     kernel = read_candidates(rewritten.graph)[0].placement.kernel
     generator = next(iter(generators(device.target).values()))
-    code = trial.build(trial.Build(kernel, Implementation.of(generator.name, generator.seeds(kernel)[0]), device, 4))
+    code = trial.build_together(
+        [trial.Build(kernel, Implementation.of(generator.name, generator.seeds(kernel)[0]), device, 4)]
+    )
     assert trial.run(trial.Run(kernel, device, 4, code, rival=(code, 10.0))).latency_us > 0
 
 
@@ -184,20 +191,3 @@ def test_a_cuda_module_is_replayed(tmp_path):
     pytest.importorskip("triton")
     module = korch.optimize(dense_layer(), target="cuda:sm_90", estimate=True, cache=tmp_path)
     assert module.plan["replay_note"] is None and BIND in module._module.function_names
-
-
-@needs_gpu
-def test_on_a_gpu_all_ways_in_agree(tmp_path):
-    torch = pytest.importorskip("torch")
-    module = korch.optimize(model(), target="cuda", estimate=True, cache=tmp_path)
-    assert module.plan["replay_note"] is None
-    with ThreadPoolExecutor(2) as threads:
-        for seed, outputs in enumerate(threads.map(lambda seed: module(*inputs(seed)), range(8))):
-            assert_right(outputs, inputs(seed)[0])
-    outputs = module(*(torch.from_numpy(array).cuda() for array in inputs(1)))
-    bound = module.bind()
-    torch.from_dlpack(bound.inputs[0]).copy_(torch.from_numpy(inputs(2)[0]))
-    bound.run()
-    assert all(each.is_cuda for each in outputs)
-    assert_right([each.cpu() for each in outputs], inputs(1)[0])
-    assert_right([torch.from_dlpack(each).cpu() for each in bound.outputs], inputs(2)[0])

@@ -29,8 +29,11 @@ def _call(name: str, *arguments: object) -> None:
 @cache
 def _primary_context() -> c_void_p:
     device, context = c_int(), c_void_p()
-    _call("cuInit", 0)
-    _call("cuDeviceGet", byref(device), 0)
+    try:
+        _call("cuInit", 0)
+        _call("cuDeviceGet", byref(device), 0)
+    except (OSError, KorchError) as error:
+        raise KorchError(f"there is no CUDA device to run the module on: {error}") from error
     _call("cuDevicePrimaryCtxRetain", byref(context), device)
     return context
 

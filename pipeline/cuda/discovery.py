@@ -16,6 +16,7 @@ _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 class PresentGpu:
     arch: str
     processors: int
+    memory_bytes: int
 
 
 @cache
@@ -36,7 +37,9 @@ def present_gpu() -> PresentGpu | None:
         return value.value
 
     arch = f"sm_{attribute(_CAPABILITY_MAJOR)}{attribute(_CAPABILITY_MINOR)}"
-    return PresentGpu(arch, attribute(_MULTIPROCESSOR_COUNT))
+    memory_bytes = ctypes.c_size_t()
+    driver.cuDeviceTotalMem_v2(ctypes.byref(memory_bytes), device)
+    return PresentGpu(arch, attribute(_MULTIPROCESSOR_COUNT), memory_bytes.value)
 
 
 def cuda_target(arch: str | None, precision: str) -> tuple[Target, bool]:

@@ -139,7 +139,7 @@ class Driver:
         self._host.put(out, self._memory.allocate(size))
 
     def cuMemFree_v2(self, address):
-        self._memory.free(address)
+        (self._memory.free if address in self._memory else self.cuMemFreeHost)(address)
 
     def cuMemPoolCreate(self, out, properties):
         self._host.put(out, _POOL)
@@ -159,6 +159,13 @@ class Driver:
     def cuMemHostAlloc(self, out, size, flags: Int):
         self._pinned[address := self._host.allocate(size)] = size
         self._host.put(out, address)
+
+    def cuMemAllocManaged(self, out, size, flags: Int):
+        """Only copies can reach it here. IREE's tools put their inputs in such memory."""
+        self.cuMemHostAlloc(out, size, flags)
+
+    def cuMemPrefetchAsync(self, address, size, ordinal: Int, stream):
+        self._checked_pinned(address, size)
 
     def cuMemFreeHost(self, address):
         self.cuMemHostUnregister(address)
