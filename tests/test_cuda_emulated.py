@@ -10,15 +10,17 @@ import pytest
 pytest.importorskip("triton")
 
 import cuda_kernels as kernels
-from cuda_emulation import emulate
+from cuda_emulation import emulate, launch
 from simulated_gpu.ptx import Fault
 
 from korch.dialects.evaluate import evaluate
 from korch.dialects.scalar import apply, const
 from korch.dialects.scalar_ops import CASTS, SCALAR_OPS
 from korch.dialects.tensor import NUMPY_TYPES
+from korch.passes.codegen.cuda.emitter import ENTRY
 from korch.passes.codegen.cuda.hardware import GPUS
 from korch.passes.codegen.cuda.operations import TRITON_OPS
+from korch.passes.codegen.cuda.ptx import compile_ptx, scratch_bytes
 from korch.passes.codegen.registry import own_generator
 from korch.passes.target import Target
 from korch.pipeline.check.kernel import find_fault, make_inputs
@@ -109,14 +111,14 @@ def test_tensor_cores_truncate_tf32_operands():
     assert (found == 1 + 2**-10).all()
 
 
-def fault_after(damage, config=PIPELINED):
+def fault_after(damage):
     """What is wrong with a matmul whose compiled form has been damaged."""
     kernel, target = kernels.linear("f16", 100, 64, 256), target_of()
     generator = own_generator(target, kernel)
-    damaged = damage(generator.compile(kernel, config))
+    damaged = damage(generator.compile(kernel, PIPELINED))
     with mock.patch.object(type(generator), "compile", return_value=damaged):
         try:
-            return fault_of(kernel, target, config)
+            return fault_of(kernel, target, PIPELINED)
         except Fault as fault:
             return str(fault)
 
@@ -155,3 +157,45 @@ DAMAGES = {
 def test_damaged_code_is_found_out(name):
     damage, complaint = DAMAGES[name]
     assert complaint in str(fault_after(damage))
+
+
+def copy_box(width=32, stride=40, skipped=0, column=8, damage=lambda compiled: compiled):
+    """A box that overhangs a matrix, loaded by TMA, and then stored by TMA so that it overhangs a larger one."""
+    source = f"""
+@jit
+def {ENTRY}(x, y):
+    box = tl.make_tensor_descriptor(x + {skipped}, [10, 24], [{stride}, 1], [16, {width}]).load([-2, {column}])
+    tl.make_tensor_descriptor(y, [20, 40], [40, 1], [16, {width}]).store([6, 16], box + 1)
+"""
+    compiled = damage(compile_ptx(source, ("f16", "f16"), 90, 4, 1, has_scratch=True))
+    x = np.arange(400, dtype="f2").reshape(10, 40)
+    arrays = [x, np.zeros((20, 40), "f2"), np.zeros(scratch_bytes(1), "u1")]
+    expected = np.zeros((20, 40), "f2")
+    expected[6:, 16 : 16 + width] = 1
+    expected[8:18, 16 : 16 + min(width, 16)] += x[:, 8:24][:, :width]
+    return np.array_equal(launch(compiled.ptx, 1, compiled.threads, compiled.shared_bytes, arrays)[1], expected)
+
+
+@pytest.mark.parametrize("width", [8, 16, 32, 64])
+def test_tma_fills_and_clips_boxes_under_each_swizzle(width):
+    assert copy_box(width)
+
+
+def test_tma_stores_nothing_without_its_wait():
+    assert not copy_box(damage=edit(r"cp\.async\.bulk\.wait_group[^;]*;", ""))
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"stride": 36}, "not multiples of 16"),
+        ({"skipped": 4}, "address of a tensor map"),
+        ({"column": 4}, "starts at element 4"),
+        ({"stride": 48}, "outside every allocation"),
+        ({"damage": edit(r"mbarrier\.try_wait[^;]*;[^;]*;", "")}, "load in flight"),
+        ({"damage": edit(r"(expect_tx[^;]*), \d+;", r"\1, 2048;")}, "expects 2048 bytes"),
+    ],
+)
+def test_tma_refuses_what_the_hardware_would(change, complaint):
+    with pytest.raises(Fault, match=complaint):
+        copy_box(**change)
