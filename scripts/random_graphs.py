@@ -10,13 +10,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
+from cuda_emulation import emulate
 from graph_drawing import draw_graph
 from random_plans import CPUS, GPU, compiled_outputs, faults_of, import_graphs, interpreted_outputs
 
 from korch.dialects.errors import KorchError, Unsupported
 
 BATCH = 20
-RUNNERS = {"cpu": compiled_outputs, "triton": partial(interpreted_outputs, triton=True), "numpy": interpreted_outputs}
+RUNNERS = {"cpu": compiled_outputs, "ptx": partial(interpreted_outputs, execute=emulate), "numpy": interpreted_outputs}
 
 
 def graph_for(number: int):
@@ -26,7 +27,7 @@ def graph_for(number: int):
 def run(numbers: list[int], runner: str) -> list[dict]:
     """A record for each graph. A batch that fails as a whole is halved, to find the graph that is to blame."""
     seed, graphs, chosen = numbers[0] // BATCH, list(map(graph_for, numbers)), []
-    target = GPU if runner == "triton" else CPUS[seed % len(CPUS)]
+    target = GPU if runner == "ptx" else CPUS[seed % len(CPUS)]
     try:
         faults = faults_of(graphs, RUNNERS[runner](import_graphs(graphs), target, seed, chosen))
     except Exception as error:

@@ -240,6 +240,45 @@ def block_statistics(dtype, blocks=3, block=20, n=24, k=18):
     return build.kernel(build.total((blocks, n), [block], lambda b, j, r: at(product, b, r, j)), product)
 
 
+def tile_statistics(dtype, m=21, blocks=3, block=16, k=40):
+    """Chan's two sums of each block of a row."""
+    build = Builder(dtype)
+    x = build.narrow(build.linear(build.input(m, k), blocks * block))
+    sums = build.total((m, blocks), [block], lambda i, b, r: at(x, i, b * block + r))
+
+    def square(i, b, r):
+        return mul(*[apply("subf", at(x, i, b * block + r), apply("divf", at(sums, i, b), number(block)))] * 2)
+
+    return build.kernel(build.total((m, blocks), [block], square), x, sums)
+
+
+def _scaled_by_partial_sums(build, x, blocks):
+    partials = build.input(x.shape[0], blocks, dtype="f32")
+    total = build.total(x.shape[:1], [blocks], lambda i, b: mul(*[at(partials, i, b)] * 2))
+    return build.kernel(build.define(x.shape, lambda i, j: mul(at(x, i, j), apply("rsqrt", at(total, i)))), total)
+
+
+def linear_by_partial_sums(dtype, m=21, n=40, k=24, blocks=3):
+    build = Builder(dtype)
+    return _scaled_by_partial_sums(build, build.linear(build.input(m, k), n), blocks)
+
+
+def rows_by_partial_sums(dtype, m=5, n=70, blocks=3):
+    build = Builder(dtype)
+    return _scaled_by_partial_sums(build, build.input(m, n), blocks)
+
+
+def rotary(dtype, m=5, half=16):
+    build = Builder(dtype)
+    x = build.input(m, 2 * half)
+    negated = build.define((m, half), lambda i, j: apply("negf", at(x, i, j + half)))
+
+    def turned(i, j):
+        return mul(at(x, i, j), select(within(j, 0, half), at(negated, i, j), at(x, i, j - half)))
+
+    return build.kernel(build.define(x.shape, turned))
+
+
 def two_layers(dtype, m=20, n=12, hidden=72):
     build = Builder(dtype)
     return build.kernel(build.linear(build.relu(build.linear(build.input(m, n), hidden)), n))
@@ -277,11 +316,11 @@ def causal_attention(dtype):
 
 
 FORMS = {
-    "map": [two_outputs, transpose, concat, gather],
-    "reduce": [softmax, norm, column_norm, sum_of_all, max_pool, depthwise],
+    "map": [two_outputs, transpose, concat, gather, rotary],
+    "reduce": [softmax, norm, column_norm, sum_of_all, max_pool, depthwise, rows_by_partial_sums],
     "contract": [
         *(linear, matrix_vector, batched, gated, convolution, reflected_convolution, few_channels),
-        *(linear_then_norm, norm_then_linear, block_statistics),
+        *(linear_then_norm, norm_then_linear, block_statistics, tile_statistics, linear_by_partial_sums),
     ],
     "chain": [two_layers, attention, causal_attention],
 }

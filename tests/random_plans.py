@@ -111,20 +111,24 @@ class _PlanInterpreter(Interpreter):
         return [self._value_of(value) for value in self._returned]
 
 
-def interpreted_outputs(model, target, seed, chosen, *, triton=False):
+def plan_outputs(model, decision, target, execute=None):
+    """Our own kernels are run by `execute(kernel, config, target, inputs)`, if there is one."""
+
+    def run_choice(kernel, implementation, inputs):
+        if execute and implementation.generator != "iree":
+            return execute(kernel, implementation.config, target, inputs)
+        return run_stages(kernel, inputs)
+
+    return _PlanInterpreter(model.module.operation, model.samples).run_plan(decision.plan, run_choice)
+
+
+def interpreted_outputs(model, target, seed, chosen, *, execute=None):
     """Raises `Unsupported` where an op was left to IREE."""
     module, outputs = model.module.operation, []
 
-    def run_choice(kernel, implementation, inputs):
-        if triton and implementation.generator == "triton":
-            from cuda_interpreter import interpret
-
-            return interpret(kernel, implementation.config, target, inputs)
-        return run_stages(kernel, inputs)
-
     def observe(decision):
         chosen.extend(decision.plan)
-        outputs.extend(_PlanInterpreter(module, model.samples).run_plan(decision.plan, run_choice))
+        outputs.extend(plan_outputs(model, decision, target, execute))
 
     select_at_random(model, target, seed, observe)
     with module.context:

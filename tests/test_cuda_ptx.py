@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from functools import partial, reduce
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,8 @@ FAST_PATHS = {
     "reflected convolution": (lambda: kernels.convolution("f16", 56, 128, 128, fill=None), WGMMA),
     "eight channels": (lambda: kernels.convolution("f16", 112, 8, 64), WGMMA),
     "block statistics": (lambda: kernels.block_statistics("f16", 196, 64, 128, 256), WGMMA),
+    "tile statistics": (lambda: kernels.tile_statistics("f16", 1576, 12, 64, 768), WGMMA),
+    "gate": (lambda: kernels.gated("f16", 128, 1536, 576), WGMMA),
     "attention": (lambda: kernels.attention("f16", 8, 2048, 2000, 64, "causal"), WGMMA),
     "norm": (lambda: kernels.norm("f16", 128, 768), VECTORS),
     "depthwise": (lambda: kernels.depthwise("f16", 128, 128, 3), VECTORS),
@@ -127,10 +130,26 @@ def test_a_padded_convolution_has_no_clamps_and_divides_only_scalars_in_its_loop
     assert not any(re.search(r"imum|where", line) for line in loop)
 
 
+def test_a_gate_shares_its_loop_and_its_operand():
+    config = {"rows": 64, "columns": 32, "depth": 64, "stages": 3, "warps": 4}
+    lines = generator().source(kernels.gated("f16", 128, 256, 256), config).splitlines()
+    loop = "\n".join(line for line in lines if line.startswith(" " * 8))
+    assert (sum(" for " in line for line in lines), loop.count("tl.dot"), loop.count("tl.load")) == (1, 2, 3)
+
+
+def test_a_kernel_has_no_more_buffers_than_the_driver_binds():
+    def total(count):
+        return elementwise(lambda *xs: reduce(partial(apply, "addf"), xs), *["f32"] * count)
+
+    assert generator().estimate_us(total(15)) > 0
+    with pytest.raises(Unsupported, match="at most 16 buffers"):
+        generator().estimate_us(total(16))
+
+
 def test_iree_takes_the_executable_with_only_its_buffers_as_parameters():
     kernel, device = kernels.two_outputs("f16"), find_device("cuda:sm_90")
     implementation = Implementation.of("triton", generator().seeds(kernel)[0])
-    code = trial.build(trial.Build(kernel, implementation, device, 1))
+    code = trial.build_together([trial.Build(kernel, implementation, device, 1)])
     assert isinstance(code, bytes), code
     assert b".target sm_90a" in code and b".file" not in code
     assert len(re.findall(rb"\.param \.u64", code)) == len(kernel.inputs) + len(kernel.outputs)

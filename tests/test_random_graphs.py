@@ -40,10 +40,12 @@ def test_compiled_for_a_cpu(seed):
     assert {"map", "reduce", "contract"} <= {choice.candidate.placement.kernel.form for choice in chosen}
 
 
-def test_in_the_interpreter_of_triton():
+def test_as_ptx_in_the_emulator():
     pytest.importorskip("triton")
+    from cuda_emulation import emulate
+
     graphs, chosen = graphs_for(range(12)), []
-    assert_right(graphs, interpreted_outputs(import_graphs(graphs), GPU, 0, chosen, triton=True))
+    assert_right(graphs, interpreted_outputs(import_graphs(graphs), GPU, 0, chosen, execute=emulate))
     assert sum(choice.implementation.generator == "triton" for choice in chosen) >= len(graphs)
 
 

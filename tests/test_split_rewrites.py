@@ -93,6 +93,29 @@ def test_a_split_variance_survives_a_large_mean(row_step):
     assert relative_error(model(x, by=model.rules)[0], wanted) < 1e-3
 
 
+def test_a_variance_that_is_split_between_the_tiles_of_a_matmul_survives_a_large_mean():
+    weights = {"w": np.eye(192, dtype=np.float32), "gain": np.ones(192, np.float32)}
+    source = onnx_model(
+        "(float[4, 192] x) => (float[4, 192] y)", "h = MatMul(x, w) y = LayerNormalization(h, gain)", **weights
+    )
+    x = normal(4, 192) + np.float32(1e4 + 3 * (np.arange(192) // 32))
+    wide = x.astype(np.float64)
+    wanted = (wide - wide.mean(1, keepdims=True)) / np.sqrt(wide.var(1, keepdims=True) + 1e-5)
+    model = Rewritten(source)
+    assert model.rules == {"split", "variance"} and not Rewritten(source, CPU).rules
+    assert relative_error(model(x, by=model.rules)[0], wanted) < 1e-3
+
+
+@pytest.mark.parametrize("channels", [3, 10])
+def test_padded_channels_spread_an_infinity_no_further_than_the_filter_does(channels):
+    signature = f"(float[2, {channels}, 9, 8] x) => (float[2, 12, 4, 3] y)"
+    model = Rewritten(onnx_model(signature, "y = Conv<strides = [2, 2]>(x, w)", w=normal(12, channels, 3, 3)))
+    x = normal(2, channels, 9, 8)
+    x[1, -1, 4, 3] = np.inf
+    assert model.rules == {"pad-channels"}
+    np.testing.assert_allclose(model(x, by=model.rules)[0], model(x)[0], atol=1e-5)
+
+
 NORMS = {
     "layer": "n = LayerNormalization(h, gain, shift)",
     "rms": "s = Mul(h, h) m = ReduceMean(s, last) r = Sqrt(m) u = Div(h, r) n = Mul(gain, u)",

@@ -1,0 +1,113 @@
+"""What whole blocks become on a GPU: how many kernels, and the values of their PTX in the emulator."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("triton")
+
+from cuda_emulation import emulate
+from random_plans import plan_outputs
+from rewritten_models import normal, relative_error
+from small_models import onnx_model
+
+from korch.passes.candidates import Identify
+from korch.passes.codegen.cuda.generator import TritonGenerator
+from korch.passes.fission import Fission
+from korch.passes.precision import Narrow
+from korch.passes.rewrite import Rewrite
+from korch.passes.selection.select import Select
+from korch.passes.target import Target
+from korch.pipeline.frontends import load_model
+from korch.pipeline.passes import run_passes
+
+H100 = Target("cuda", "sm_90", 132, "f16")
+LEAST = np.finfo(np.float32).min
+
+
+def checked_plan(source, execute=emulate):
+    """The plan by estimate, which has been found to agree with onnxruntime."""
+    model, decisions, outputs = load_model(source), [], []
+    wanted = model.reference(model.samples)
+
+    def observe(decision):
+        decisions.append(decision)
+        outputs.extend(plan_outputs(model, decision, H100, execute))
+
+    H100.attach(model.module.operation)
+    run_passes(model.module.operation, [Fission(), Rewrite(), Narrow(), Identify(), Select(observer=observe)])
+    assert relative_error(outputs[0], wanted[0]) < 4e-3
+    return decisions[0].plan
+
+
+def attention(n, mask=""):
+    return f"""
+        qh{n} = Reshape(q{n}, heads) qt{n} = Transpose<perm = [1, 0, 2]>(qh{n})
+        kh{n} = Reshape(k{n}, heads) kt{n} = Transpose<perm = [1, 2, 0]>(kh{n})
+        vh{n} = Reshape(v{n}, heads) vt{n} = Transpose<perm = [1, 0, 2]>(vh{n})
+        dots{n} = MatMul(qt{n}, kt{n}) s{n} = Mul(dots{n}, eighth) {mask or f"m{n} = Identity(s{n})"}
+        p{n} = Softmax(m{n}) mixed{n} = MatMul(p{n}, vt{n})
+        back{n} = Transpose<perm = [1, 0, 2]>(mixed{n}) a{n} = Reshape(back{n}, flat)
+    """
+
+
+def shapes(tokens, width):
+    return {
+        "heads": np.int64([tokens, width // 64, 64]),
+        "flat": np.int64([tokens, width]),
+        "eighth": np.float32(0.125),
+    }
+
+
+def encoder(layers, tokens=128, width=256, hidden=768):
+    body, weights = "", shapes(tokens, width)
+    sizes = {"q": (width, width), "k": (width, width), "v": (width, width), "o": (width, width)}
+    for n in range(layers):
+        for name, shape in (sizes | {"up": (width, hidden), "down": (hidden, width)}).items():
+            weights[f"w{name}{n}"] = normal(*shape, seed=len(weights), scale=shape[0] ** -0.5)
+        weights |= {f"{name}{n}": normal(width, seed=n + ord(name), scale=0.2) + 1 for name in "ghbc"}
+        body += f"""
+            q{n} = MatMul(x{n}, wq{n}) k{n} = MatMul(x{n}, wk{n}) v{n} = MatMul(x{n}, wv{n}) {attention(n)}
+            o{n} = MatMul(a{n}, wo{n}) r{n} = Add(o{n}, x{n}) y{n} = LayerNormalization(r{n}, g{n}, b{n})
+            u{n} = MatMul(y{n}, wup{n}) e{n} = Gelu(u{n}) d{n} = MatMul(e{n}, wdown{n})
+            t{n} = Add(d{n}, y{n}) x{n + 1} = LayerNormalization(t{n}, h{n}, c{n})
+        """
+    return onnx_model(f"(float[{tokens}, {width}] x0) => (float[{tokens}, {width}] x{layers})", body, **weights)
+
+
+def test_an_encoder_layer_is_five_kernels():
+    assert len(checked_plan(encoder(2))) - len(checked_plan(encoder(1), execute=None)) == 5
+
+
+def test_a_stem_loads_vectors_and_an_instance_norm_is_one_kernel():
+    body = """
+        c = Conv<pads = [4, 4, 4, 4]>(x, w) n = InstanceNormalization(c, gain, shift) r = Relu(n)
+        y = Conv<pads = [1, 1, 1, 1]>(r, v)
+    """
+    weights = {"w": normal(32, 3, 9, 9), "v": normal(32, 32, 3, 3), "gain": normal(32), "shift": normal(32, seed=1)}
+    plan = checked_plan(onnx_model("(float[1, 3, 112, 112] x) => (float[1, 32, 112, 112] y)", body, **weights))
+    assert [choice.candidate.placement.kernel.form for choice in plan] == ["map", "contract", "reduce", "contract"]
+    stem, norm = plan[1:3]
+    ptx = TritonGenerator(H100).compile(stem.candidate.placement.kernel, stem.implementation.config).ptx
+    assert "cp.async" in ptx and "ld.global.b16" not in ptx
+    assert TritonGenerator(H100).programs(norm.candidate.placement.kernel, norm.implementation.config) > 32
+
+
+@pytest.mark.parametrize(
+    ("mask", "table", "skips"),
+    [
+        ("m0 = Add(s0, table)", np.where(np.tri(512), 0, LEAST), True),
+        ("m0 = Add(s0, table)", np.where(np.tri(512) - np.tri(512, k=-100), 0, -np.inf), True),
+        ("m0 = Where(table, s0, least)", np.tri(512, dtype=bool), True),
+        ("m0 = Add(s0, table)", np.where(np.tri(512), 0, -3), False),
+        ("m0 = Add(s0, table)", np.where(np.tri(512, k=-1), 0, LEAST), False),
+    ],
+    ids=["causal", "sliding", "boolean", "only a penalty", "a row sees no key"],
+)
+def test_a_mask_that_is_a_table_lets_attention_skip_the_keys_that_it_hides(mask, table, skips):
+    constants = shapes(512, 64) | {"table": table if table.dtype == bool else np.float32(table), "least": LEAST}
+    signature = "(float[512, 64] q0, float[512, 64] k0, float[512, 64] v0) => (float[512, 64] a0)"
+    plan = checked_plan(onnx_model(signature, attention(0, mask), **constants))
+    (chain,) = (each for each in plan if each.candidate.placement.kernel.form == "chain")
+    kernel = chain.candidate.placement.kernel
+    assert not any(tensor.constant for tensor in kernel.inputs)
+    assert ("in range(v" in TritonGenerator(H100).source(kernel, chain.implementation.config)) == skips
