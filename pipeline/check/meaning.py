@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 from iree.compiler import ir
 
@@ -58,7 +59,7 @@ def with_noise(rng: np.random.Generator) -> Arithmetic:
         term_size = node("mulf", body.dtype, sizes) if term.op == "mulf" else sizes[0]
         size = evaluate(replace(primitive, body=node("reduce", body.dtype, (term_size,), body.data)), arrays)
         total, dtype = in_float64(primitive, arrays), NUMPY_TYPES[body.dtype]
-        spread = np.finfo(dtype).eps / 8 * (size + math.sqrt(points(primitive.reduced)) * np.abs(total))
+        spread = ml_dtypes.finfo(dtype).eps / 8 * (size + math.sqrt(points(primitive.reduced)) * np.abs(total))
         is_count = total == np.round(total)  # A sum of zeros and ones is exact in any order.
         return np.where(is_count, total, total + spread * rng.standard_normal(total.shape)).astype(dtype)
 
