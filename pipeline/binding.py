@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +16,7 @@ from korch.pipeline import hal
 from korch.pipeline.cuda.context import address_in, copy_from_gpu, copy_to_gpu, wait_for_gpu
 from korch.pipeline.frontends.arrays import conform, format_shape
 from korch.pipeline.frontends.model import TensorSpec
-from korch.pipeline.signature import Signature
+from korch.pipeline.signature import Signature, Sizes
 
 # What a replayed module exports. `BIND` gives recorded commands with their inputs and outputs, and `RUN` submits them.
 BIND, RUN = "korch_bind", "korch_run"
@@ -26,6 +26,11 @@ BEGIN, APPEND, END = "korch_begin", "korch_append", "korch_end"
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 _LIBRARIES = ("torch", "cupy")
+
+
+def name_for(function: str, number: int) -> str:
+    """A module with several shapes has `BIND`, `LOADED` and `APPEND` for each."""
+    return f"{function}_{number}" if number else function
 
 
 class ResidentArray:
@@ -85,7 +90,6 @@ class Binding:
             )
         self._arrays = tuple(ResidentArray(spec, view, program.device, driver) for spec, view in zip(specs, views))
         self.inputs, self.outputs = self._arrays[:count], self._arrays[count:]
-        self._turn = threading.Lock()  # For the calls that give new arrays, which any thread may make.
 
     def run(self) -> None:
         """Returns when the outputs are ready."""
@@ -100,24 +104,45 @@ class Binding:
             wait_for_gpu()
 
     def run_on_host_arrays(self, arrays: Sequence[ArrayLike]) -> list[np.ndarray]:
-        with self._turn:
-            for resident, array in zip(self.inputs, arrays, strict=True):
-                resident.write(array)
-            self.run()
-            return [resident.read() for resident in self.outputs]
+        for resident, array in zip(self.inputs, arrays, strict=True):
+            resident.write(array)
+        self.run()
+        return [resident.read() for resident in self.outputs]
 
     def run_on(self, arrays: Sequence[Any], library: Any) -> list[Any]:
         """New arrays of `library` for the outputs. It makes the copies itself, so any strides and stream will do."""
+        for resident, array in zip(self.inputs, arrays, strict=True):
+            _assign(resident, array, library)
+        self.run()
+        views = [library.from_dlpack(resident) for resident in self.outputs]
+        outputs = [library.empty_like(view) for view in views]
+        for output, view in zip(outputs, views):
+            output[...] = view
+        self._wait_for_libraries()  # The next call may come on another stream.
+        return outputs
+
+
+class PlainCalls:
+    """Calls on a GPU, each through the binding for its inputs' shapes, which is made when it is first needed."""
+
+    def __init__(self, program: hal.Program, entry: str, variants: Sequence[Signature]) -> None:
+        @cache
+        def binding(number: int) -> Binding:
+            return Binding(program, entry, variants[number], name_for(LOADED, number))
+
+        self._binding, self._turn = binding, threading.Lock()
+        self._numbers = {shapes_of(each.inputs): number for number, each in enumerate(variants)}
+
+    def __call__(self, arrays: Sequence[Any]) -> list[Any]:
+        library = gpu_library(arrays)
         with self._turn:
-            for resident, array in zip(self.inputs, arrays, strict=True):
-                _assign(resident, array, library)
-            self.run()
-            views = [library.from_dlpack(resident) for resident in self.outputs]
-            outputs = [library.empty_like(view) for view in views]
-            for output, view in zip(outputs, views):
-                output[...] = view
-            self._wait_for_libraries()  # The next call may come on another stream.
-            return outputs
+            # A binding refuses shapes that are not its own.
+            bound = self._binding(self._numbers.get(shapes_of(arrays), 0))
+            return bound.run_on(arrays, library) if library else bound.run_on_host_arrays(arrays)
+
+
+def shapes_of(arrays: Sequence[Any]) -> Sizes:
+    return tuple(tuple(np.shape(array)) for array in arrays)
 
 
 def _assign(resident: ResidentArray, array: Any, library: Any) -> None:

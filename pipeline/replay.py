@@ -14,10 +14,10 @@ from iree.compiler import ir
 
 from korch.dialects.errors import Unsupported
 from korch.pipeline import hal
-from korch.pipeline.binding import APPEND, BEGIN, BIND, END, LOADED, RUN, can_bind
+from korch.pipeline.binding import APPEND, BEGIN, BIND, END, LOADED, RUN, can_bind, name_for
 from korch.pipeline.compiler import iree_compile
 from korch.pipeline.frontends.model import TensorSpec
-from korch.pipeline.signature import REFLECTION_KEY, Signature, entry_function
+from korch.pipeline.signature import REFLECTION_KEY, VARIANT_KEY, Signature, entry_function
 from korch.pipeline.spool import Spool
 
 REPLAY_FORMAT = 2  # A part of the cache's key for a replayed module.
@@ -83,22 +83,30 @@ def compile_replayed(source: str | bytes | Path, flags: Sequence[str], output: P
 
 
 def add_replay(module: ir.Operation) -> None:
-    entry = entry_function(module)
-    device = _only_recording(entry).operands[0].owner.attributes["global"]
+    """Where the entry function only picks a plan by its inputs' shapes, each plan's function is replayed."""
+    ops = [op.operation for op in module.regions[0].blocks[0].operations]
+    variants = [
+        op for op in ops if "iree.reflection" in op.attributes and VARIANT_KEY in op.attributes["iree.reflection"]
+    ]
+    functions = variants or [entry_function(module)]
+    device = _only_recording(functions[0]).operands[0].owner.attributes["global"]
     prelude = f"{_CONSTANTS}%device = util.global.load immutable {device} : !hal.device"
-    append_type = _add_append(entry).attributes["function_type"]
-    texts = [_recording_functions(prelude)]
-    reflection = entry.attributes["iree.reflection"]
-    if REFLECTION_KEY in reflection:
-        signature = Signature.from_json(reflection[REFLECTION_KEY].value)
-        if not can_bind(signature):
-            raise Unsupported("it has a dynamic shape or an empty tensor")
-        texts += _bind_function(prelude, signature)
-        texts += _entry_function(prelude, signature, entry.attributes["sym_name"], reflection)
-        entry.erase()
-
     # The parser verifies, so it has to be told of the module's symbols.
-    known = [f"util.global private {device} : !hal.device", f"util.func private @{APPEND}{append_type}"]
+    known, texts = [f"util.global private {device} : !hal.device"], [_recording_functions(prelude)]
+    for number, function in enumerate(functions):
+        _only_recording(function)
+        append = name_for(APPEND, number)
+        known.append(f"util.func private @{append}{_add_append(function, append).attributes['function_type']}")
+        reflection = function.attributes["iree.reflection"]
+        if (key := VARIANT_KEY if variants else REFLECTION_KEY) in reflection:
+            signature = Signature.from_json(reflection[key].value)
+            if not can_bind(signature):
+                raise Unsupported("it has a dynamic shape or an empty tensor")
+            texts += _bind_function(prelude, signature, number)
+            texts += _loaded_binding(signature, number)
+            texts += _entry_function(prelude, signature, number, function.attributes["sym_name"], reflection)
+            function.erase()
+
     parsed = ir.Module.parse("\n".join([*known, *texts]))
     for op in [each.operation for each in parsed.body.operations][len(known) :]:
         module.regions[0].blocks[0].append(op)
@@ -119,7 +127,7 @@ def _only_recording(entry: ir.Operation) -> ir.Operation:
     return recordings[0]
 
 
-def _add_append(entry: ir.Operation) -> ir.Operation:
+def _add_append(entry: ir.Operation, symbol: str) -> ir.Operation:
     """A copy of the entry function that records into its last argument, allocates for good, and submits nothing."""
     function = entry.clone(ip=ir.InsertionPoint(entry.parent.regions[0].blocks[0])).operation
     block, old_type = function.regions[0].blocks[0], function.attributes["function_type"].value
@@ -127,7 +135,7 @@ def _add_append(entry: ir.Operation) -> ir.Operation:
     for name in ("iree.abi.stub", "iree.reflection", "arg_attrs"):
         if name in function.attributes:
             del function.attributes[name]
-    function.attributes["sym_name"] = ir.StringAttr.get(APPEND)
+    function.attributes["sym_name"] = ir.StringAttr.get(symbol)
     new_type = ir.FunctionType.get([*old_type.inputs, commands.type], old_type.results)
     function.attributes["function_type"] = ir.TypeAttr.get(new_type)
 
@@ -216,10 +224,10 @@ def _types(names: Sequence[str]) -> str:
     return ", ".join(_COMMANDS if name == "commands" else _VIEW for name in names)
 
 
-def _bind_function(prelude: str, signature: Signature) -> Iterator[str]:
+def _bind_function(prelude: str, signature: Signature, number: int) -> Iterator[str]:
     inputs, outputs = _named(signature)
     arguments, results = [*inputs, "commands"], ["commands", *inputs, *outputs]
-    yield f"util.func public @{BIND}() -> ({_types(results)}) {{ {prelude}"
+    yield f"util.func public @{name_for(BIND, number)}() -> ({_types(results)}) {{ {prelude}"
     yield "%allocator = hal.device.allocator<%device : !hal.device> : !hal.allocator"
     for name, spec in inputs.items():
         constants, layout = _described(name, spec)
@@ -228,35 +236,39 @@ def _bind_function(prelude: str, signature: Signature) -> Iterator[str]:
         yield f"usage(%usage) : !hal.buffer{{%{name}_bytes}}"
         yield _view(name, layout)
     yield f"%commands = util.call @{BEGIN}() : () -> {_COMMANDS}"
-    yield f"{_values([*outputs])} = util.call @{APPEND}({_values(arguments)})"
+    yield f"{_values([*outputs])} = util.call @{name_for(APPEND, number)}({_values(arguments)})"
     yield f": ({_types(arguments)}) -> ({_types([*outputs])})"
     yield f"util.call @{END}(%commands) : ({_COMMANDS}) -> ()"
     yield f"util.return {_values(results)} : {_types(results)} }}"
 
 
-def _entry_function(
-    prelude: str, signature: Signature, symbol: ir.Attribute, reflection: ir.Attribute
-) -> Iterator[str]:
-    """It has a binding of its own, made at load. Inputs are copied in, and outputs copied to new buffers."""
+def _loaded_binding(signature: Signature, number: int) -> Iterator[str]:
     inputs, outputs = _named(signature)
-    kept = ["commands", *inputs, *outputs]
-    yield from (f"util.global private @korch_{name} : {_types([name])}" for name in kept)
-    yield f"util.initializer {{ {_values(kept)} = util.call @{BIND}() : () -> ({_types(kept)})"
-    yield from (f"util.global.store %{name}, @korch_{name} : {_types([name])}" for name in kept)
+    kept, loaded = ["commands", *inputs, *outputs], name_for(LOADED, number)
+    places = {name: f"@{loaded}_{name} : {_types([name])}" for name in kept}
+    yield from (f"util.global private {place}" for place in places.values())
+    yield f"util.initializer {{ {_values(kept)} = util.call @{name_for(BIND, number)}() : () -> ({_types(kept)})"
+    yield from (f"util.global.store %{name}, {place}" for name, place in places.items())
     yield "util.return }"
-    loads = [f"%{name} = util.global.load @korch_{name} : {_types([name])}" for name in kept]
-    yield from (f"util.func public @{LOADED}() -> ({_types(kept)}) {{", *loads)
+    yield f"util.func public @{loaded}() -> ({_types(kept)}) {{"
+    yield from (f"%{name} = util.global.load {place}" for name, place in places.items())
     yield f"util.return {_values(kept)} : {_types(kept)} }}"
 
+
+def _entry_function(
+    prelude: str, signature: Signature, number: int, symbol: ir.Attribute, reflection: ir.Attribute
+) -> Iterator[str]:
+    """Inputs are copied into the binding that was made at load, and outputs from it to new buffers."""
+    inputs, outputs = _named(signature)
     arguments = ", ".join(f"%{name}: {_VIEW}" for name in inputs)
     yield f"util.func public @{symbol}({arguments}) -> ({_types([*outputs])})"
     yield f"attributes {{iree.abi.stub, iree.reflection = {reflection}}} {{ {prelude}"
     yield "%pool = arith.constant 0 : i64"
-    yield f"%commands = util.global.load @korch_commands : {_COMMANDS}"
+    kept = ["commands", *(f"{name}_view" for name in inputs | outputs)]
+    yield f"{_values(kept)} = util.call @{name_for(LOADED, number)}() : () -> ({_types(kept)})"
     for name, spec in (inputs | outputs).items():
         constants, layout = _described(name, spec)
         yield constants
-        yield f"%{name}_view = util.global.load @korch_{name} : {_VIEW}"
         yield f"%{name}_kept = hal.buffer_view.buffer<%{name}_view : {_VIEW}> : !hal.buffer"
         if name in inputs:
             yield f'hal.buffer_view.assert<%{name} : {_VIEW}> message("input{name[2:]}") {layout}'

@@ -19,11 +19,11 @@ from numpy.typing import ArrayLike
 from korch.dialects.errors import KorchError
 from korch.pipeline import hal
 from korch.pipeline.archive import Archive, archive_path
-from korch.pipeline.binding import BIND, LOADED, Binding, can_bind, gpu_library
+from korch.pipeline.binding import BIND, Binding, PlainCalls, can_bind, gpu_library, shapes_of
 from korch.pipeline.files import atomic_write
 from korch.pipeline.frontends.arrays import conform, format_shapes
 from korch.pipeline.frontends.files import check_readable
-from korch.pipeline.signature import REFLECTION_KEY, Signature, Sizes, describe
+from korch.pipeline.signature import REFLECTION_KEY, VARIANT_KEY, Signature, Sizes, describe
 
 __all__ = ["Module", "describe", "load"]
 
@@ -58,14 +58,16 @@ class Module:
             raise KorchError(f"{name} was not made by korch: run it with iree-run-module")
         self._entry = described[0]
         self.signature = Signature.from_json(reflections[self._entry][REFLECTION_KEY])
+        variants = [Signature.from_json(each[VARIANT_KEY]) for each in reflections.values() if VARIANT_KEY in each]
+        variants.sort(key=lambda each: self.signature.shapes.index(shapes_of(each.inputs)))
+        self._variants = variants or [self.signature]
         self.archive = Archive(archive or archive_path(name)) if self.signature.has_archive else None
         self.inputs = self.signature.inputs
         self.outputs = self.signature.outputs
         self.plan = plan
         self.threads = threads or min(self.signature.threads, len(os.sched_getaffinity(0)))
         self._runner: Runner | None = None
-        self._opening = threading.RLock()
-        self._staging: Binding | None = None  # For plain calls on a GPU.
+        self._opening = threading.Lock()
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> np.ndarray | tuple[np.ndarray, ...]:
         """The model's only output, or a tuple of them. Inputs go by position or by name."""
@@ -74,30 +76,28 @@ class Module:
 
     def run(self, arrays: Sequence[ArrayLike]) -> list[np.ndarray]:
         """All outputs, for all inputs in order. No output shares memory with anything else."""
-        if self.is_resident(arrays):
-            self.open()
-            return self._plain_binding().run_on(arrays, gpu_library(arrays))
-        conformed = [conform(spec, array) for spec, array in zip(self.inputs, arrays, strict=True)]
+        is_resident = self.is_resident(arrays)
+        given: Sequence[Any] = (
+            arrays if is_resident else [conform(*each) for each in zip(self.inputs, arrays, strict=True)]
+        )
         if self.signature.shapes:
-            self._check_shapes(tuple(array.shape for array in conformed))
+            self._check_shapes(shapes_of(given))
         try:
-            return (self._runner or self.open())(conformed)
+            runner = self._runner or self.open()
+            return self._plain_calls(given) if is_resident else runner(given)
         except (RuntimeError, ValueError, IndexError) as error:
             raise KorchError(f"the module failed: {hal.status_message(error)}") from error
 
     def is_resident(self, arrays: Sequence[object]) -> bool:
         """Whether `run` takes these PyTorch or CuPy arrays, and gives such outputs, with no trip to the host."""
-        return self.signature.driver == "cuda" and can_bind(self.signature) and gpu_library(arrays) is not None
+        return (
+            self.signature.driver == "cuda" and gpu_library(arrays) is not None and all(map(can_bind, self._variants))
+        )
 
     def bind(self) -> Binding:
         """New input and output buffers on the device, for calls that allocate and copy nothing."""
         self.open()
         return Binding(self._program, self._entry, self.signature)
-
-    def _plain_binding(self) -> Binding:
-        with self._opening:
-            self._staging = self._staging or Binding(self._program, self._entry, self.signature, LOADED)
-            return self._staging
 
     def open(self) -> Runner:
         """Load the module on its device now, or raise because this machine cannot run it."""
@@ -148,8 +148,9 @@ class Module:
             invoke = self._program.function(self._entry)
         except (RuntimeError, ValueError, IndexError) as error:
             raise KorchError(f"the module does not load on this device: {hal.status_message(error)}") from error
+        self._plain_calls = PlainCalls(self._program, self._entry, self._variants)
         if is_replayed and not is_on_host:
-            return self._plain_binding().run_on_host_arrays
+            return self._plain_calls
         types = [spec.dtype for spec in self.outputs]
         staging, lock = hal.Staging(device), threading.Lock()
 

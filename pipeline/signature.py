@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from korch.pipeline.devices import Device
 
 REFLECTION_KEY = "korch.signature"
+VARIANT_KEY = "korch.variant"  # In a module with several plans, the signature of the function for each.
 _FORMAT = 1
 
 Sizes = tuple[tuple[int, ...], ...]

@@ -153,6 +153,20 @@ def test_measuring_with_weights_in_an_archive(tmp_path):
     np.testing.assert_allclose(korch.load(tmp_path / "dense.vmfb")(x), np.tanh(x @ weights), 1e-4, 1e-4)
 
 
+def test_each_of_several_shapes_is_replayed(tmp_path, library):
+    _, to_gpu, to_host = library
+    source = onnx_model("(float[n, 8] x) => (float[n, 8] y)", "y = Tanh(x)")
+    module = korch.optimize(source, shapes={"x": [(4, 8), (3, 8)]}, target="cuda", estimate=True, cache=tmp_path)
+    assert module.plan["replay_note"] is None
+    for x in (normal(3, 8), normal(4, 8)):
+        found = module(x), to_host(module(to_gpu(x)))
+        device, entry = module._program.device, module._program.function(module._entry)
+        from_entry = hal.download(device, *entry([hal.upload(device, x)]), x.dtype)
+        np.testing.assert_allclose([*found, from_entry], [np.tanh(x)] * 3, 1e-4, 1e-4)
+    with pytest.raises(korch.KorchError, match="no plan for x=5x8"):
+        module(to_gpu(normal(5, 8)))
+
+
 def test_a_kernel_that_breaks_its_context_costs_no_other(tmp_path):
     device = find_device("cuda")
     kernels = [elementwise(lambda x: x, size, "f32") for size in (8, 16)]

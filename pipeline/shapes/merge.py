@@ -11,7 +11,7 @@ from korch.pipeline.compiler import bytecode
 from korch.pipeline.frontends.arrays import format_shape, format_shapes
 from korch.pipeline.frontends.lowering import new_context
 from korch.pipeline.frontends.model import DYNAMIC, Model, TensorSpec
-from korch.pipeline.signature import Sizes, entry_function
+from korch.pipeline.signature import REFLECTION_KEY, VARIANT_KEY, Sizes, entry_function
 from korch.pipeline.weights import WEIGHT_PREFIX
 
 _VIEW = "!hal.buffer_view"
@@ -80,7 +80,8 @@ def _rename(part: ir.Operation, prefix: str) -> str:
     PassManager.parse("builtin.module(iree-abi-wrap-entry-points)").run(part)
     wrapper = ir.SymbolTable(part)[name]
     wrapper.attributes["inlining_policy"] = ir.Attribute.parse("#util.inline.never")
-    del wrapper.attributes["iree.reflection"]
+    signature = wrapper.attributes["iree.reflection"][REFLECTION_KEY]
+    wrapper.attributes["iree.reflection"] = ir.DictAttr.get({VARIANT_KEY: signature})
     return str(ir.StringAttr.get(name))
 
 

@@ -13,6 +13,7 @@ from korch.pipeline.plan import Plan, plans_of
 from korch.pipeline.runtime import describe
 from korch.pipeline.shapes.merge import check_stateless, common_specs, input_sizes, merge
 from korch.pipeline.shipping import optimize_model
+from korch.pipeline.spool import Spool
 from korch.pipeline.tuner import Tuner
 
 
@@ -46,10 +47,23 @@ def optimize_shapes(models: Sequence[Model], tuner: Tuner) -> Optimized:
     if isinstance(entrant.code, str):
         raise KorchError(f"the module with all the shapes does not compile: {entrant.code}")
     entrant.archive = store.archive(joined) if tuner.has_archive else None
-    for model, judge, plan in zip(models, judges, plans):
-        if plan["error"] is None:  # It cannot be run here.
-            continue
-        results = replace(contest, inputs=model.samples).outputs(entrant.code, entrant.archive)
-        if fault := results if isinstance(results, str) else judge(results).fault:
-            raise KorchError(f"the module with all the shapes did not come out right: {fault}")
+
+    def fault_of(code: Spool | str) -> str | None:
+        if isinstance(code, str):
+            return code
+        for model, judge, plan in zip(models, judges, plans):
+            if plan["error"] is None:  # It cannot be run here.
+                continue
+            results = replace(contest, inputs=model.samples).outputs(code, entrant.archive)
+            if fault := results if isinstance(results, str) else judge(results).fault:
+                return fault
+        return None
+
+    if fault := fault_of(entrant.code):
+        raise KorchError(f"the module with all the shapes did not come out right: {fault}")
+    if device.replays:
+        replayed = contest.compile(source, replayed=True)
+        note = fault_of(replayed)
+        entrant.code = entrant.code if note else replayed
+        plans = [plan | {"replay_note": note} for plan in plans]
     return Optimized(entrant, plans[0] | {"further_shapes": plans[1:]}, tuner.listings)
