@@ -54,6 +54,7 @@ def time_korch(model: torch.nn.Module, inputs: Inputs, job: Mapping[str, Any]) -
     options = {"precision": job["precision"], "budget": job["budget"], "cache": Path(job["cache"], "korch")}
     module = korch.optimize(model, inputs, target=target, **options)
     plan, bound = module.plan, module.bind()
+    Path(job["result"]).with_suffix(".plan.json").write_text(json.dumps(plan))
     for resident, tensor in zip(bound.inputs, inputs, strict=True):
         resident.write(tensor.numpy())
     on_device = [tensor.to(target) for tensor in inputs]

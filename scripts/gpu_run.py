@@ -21,6 +21,7 @@ from typing import Any
 from tables import table
 
 from korch.dialects.errors import KorchError
+from korch.pipeline.cuda.discovery import present_gpu
 from korch.pipeline.devices import PRECISIONS, find_device
 from korch.pipeline.files import atomic_write
 
@@ -29,9 +30,11 @@ MODELS = ("bert", "candy", "resnet50", "vit", "segformer", "llama")
 SETTINGS = ("f16:1", "tf32:1", "f16:8", "f16:32")  # The headline first.
 PEERS = ("default", "max-autotune")
 _SCRIPTS = Path(__file__).resolve().parent
-_TESTS = [str(_SCRIPTS.parent / "tests" / name) for name in ("test_cuda_device.py", "test_replay.py")]
+_TESTS = [*sorted(_SCRIPTS.parent.glob("tests/test_cuda_*.py")), _SCRIPTS.parent / "tests/test_on_gpu.py"]
+_PYTEST = ("-m", "pytest", "-q", "--numprocesses=auto", "--maxprocesses=8", "-k", "on_gpu or on_the_gpu")
 _CLOSING_S = 2  # Kept for stopping a step and writing the table.
-_HEADINGS = ("model", "korch ms", "plain call", "torch.compile", "speed-up", "x roofline", "predicted/measured", "note")
+_TIMES, _RATIOS = ("korch ms", "plain call", "torch.compile"), ("speed-up", "x roofline", "predicted/measured")
+_HEADINGS = ("model", *_TIMES, *_RATIOS, "tuning s", "note")
 
 Result = dict[str, Any]
 
@@ -82,17 +85,16 @@ def run_until(command: Sequence[str], log: Path, deadline: float) -> int | None:
 
 
 def steps(arguments: argparse.Namespace, folder: Folder) -> Iterator[tuple[str, list[str]]]:
-    """Each step's name and command. The slow `max-autotune` waits until its setting has a whole table."""
+    """Each step's name and command. In each setting all of korch's come first, and the slow `max-autotune` last."""
     if arguments.tests:
-        yield "tests", [sys.executable, "-m", "pytest", "-q", "-k", "gpu", *_TESTS]
+        yield "tests", [sys.executable, *_PYTEST, *map(str, _TESTS)]
     common = {"target": arguments.target, "budget": arguments.budget, "zoo": arguments.zoo}
     for precision, batch in arguments.settings:
-        for systems in (("korch", PEERS[0]), PEERS[1:]):
-            for case in (Case(model, precision, batch, system) for model in arguments.models for system in systems):
+        for system in (each for each in ("korch", *PEERS) if each in arguments.systems):
+            for case in (Case(model, precision, batch, system) for model in arguments.models):
                 paths = {"cache": str(folder.path / "cache"), "result": str(folder.file(case.name))}
-                if case.system in arguments.systems:
-                    job = json.dumps(asdict(case) | common | paths)
-                    yield case.name, [sys.executable, str(_SCRIPTS / "gpu_cases.py"), job]
+                job = json.dumps(asdict(case) | common | paths)
+                yield case.name, [sys.executable, str(_SCRIPTS / "gpu_cases.py"), job]
 
 
 def run_steps(pending: Sequence[tuple[str, list[str]]], folder: Folder, deadline: float) -> None:
@@ -123,7 +125,8 @@ def _row(model: str, ours: Result, peers: dict[str, Result]) -> tuple[list[str],
     notes += [f"not replayed: {ours['replay_note']}"] if ours.get("replay_note") else []
     times = [ratio(each, 1000, 3) for each in (us, ours.get("plain_us"), peer_us)]
     ratios = [ratio(peer_us, us), ratio(us, ours.get("roofline_us"), 1), ratio(ours.get("predicted_us"), us)]
-    return [model, *times, *ratios, "; ".join(notes).replace("|", "\\|")], peer_us / us if peer_us and us else None
+    tuning, note = ratio(ours.get("tuning_s"), 1, 0), "; ".join(notes).replace("|", "\\|")
+    return [model, *times, *ratios, tuning, note], peer_us / us if peer_us and us else None
 
 
 def report(arguments: argparse.Namespace, folder: Folder) -> str:
@@ -147,11 +150,8 @@ def report(arguments: argparse.Namespace, folder: Folder) -> str:
 
 
 def device_name(target: str) -> str:
-    arch = find_device(target).target.arch
-    if target == "cpu":
-        return arch
-    command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[0]
+    device, gpu = find_device(target), present_gpu()
+    return gpu.name if gpu and device.driver == "cuda" else device.target.arch
 
 
 def _setting(text: str) -> tuple[str, int]:
@@ -167,7 +167,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("folder", type=Path, help="for results, logs, caches and report.md")
     parser.add_argument("--seconds", type=float, default=540, help="stop within this time")
-    parser.add_argument("--budget", type=float, default=60, help="korch's tuning time for one case, in seconds")
+    parser.add_argument("--budget", type=float, help="korch's tuning time for one case, in place of its usual one")
     parser.add_argument("--target", choices=("cuda", "cpu"), default="cuda", help="cpu is for trying this script")
     parser.add_argument("--models", nargs="+", default=MODELS, metavar="NAME", help="which to time")
     parser.add_argument("--zoo", default="models", help="the module whose build(name, batch) makes them")

@@ -27,7 +27,7 @@ def pretend(monkeypatch):
 
 
 def test_the_default_is_the_gpu_that_is_here(pretend):
-    pretend(PresentGpu("sm_90", 114, 80 << 30))
+    pretend(PresentGpu("H100 PCIe", "sm_90", 114, 80 << 30))
     device = find_device(precision="f16")
     assert (device.driver, device.target.arch, device.target.processors) == ("cuda", "sm_90", 114)
     assert device.is_present and device == find_device("cuda", "f16") == find_device("cuda:sm_90", "f16")

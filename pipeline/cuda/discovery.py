@@ -14,6 +14,7 @@ _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 
 @dataclass(frozen=True)
 class PresentGpu:
+    name: str
     arch: str
     processors: int
     memory_bytes: int
@@ -37,9 +38,10 @@ def present_gpu() -> PresentGpu | None:
         return value.value
 
     arch = f"sm_{attribute(_CAPABILITY_MAJOR)}{attribute(_CAPABILITY_MINOR)}"
-    memory_bytes = ctypes.c_size_t()
+    name, memory_bytes = ctypes.create_string_buffer(256), ctypes.c_size_t()
+    driver.cuDeviceGetName(name, len(name), device)
     driver.cuDeviceTotalMem_v2(ctypes.byref(memory_bytes), device)
-    return PresentGpu(arch, attribute(_MULTIPROCESSOR_COUNT), memory_bytes.value)
+    return PresentGpu(name.value.decode(), arch, attribute(_MULTIPROCESSOR_COUNT), memory_bytes.value)
 
 
 def cuda_target(arch: str | None, precision: str) -> tuple[Target, bool]:
