@@ -1,5 +1,6 @@
 """Keeping weights out of a module, and out of memory: each is stored once, in a temporary file, under its digest."""
 
+import ctypes
 import hashlib
 import math
 import mmap
@@ -21,7 +22,7 @@ _MIN_MAPPED_BYTES = 1 << 28
 
 
 def weight_bytes(module: ir.Operation) -> int:
-    return sum(map(_size, {op.attributes[name] for op, name in _weights(module)}))
+    return sum(map(_size, {op.attributes[name] for op, name in find_weights(module)}))
 
 
 def _size(attribute: ir.Attribute) -> int:
@@ -29,26 +30,32 @@ def _size(attribute: ir.Attribute) -> int:
     return math.prod(shaped.shape) * NUMPY_TYPES[str(shaped.element_type)].itemsize
 
 
-def _is_weight(attribute: ir.Attribute) -> bool:
+def _is_weight(attribute: ir.Attribute, min_bytes: int) -> bool:
     has_data = not attribute.is_splat if isinstance(attribute, ir.DenseElementsAttr) else is_resource(attribute)
     if not has_data or not isinstance(attribute.type, ir.RankedTensorType):
         return False
     element = str(attribute.type.element_type)
-    return element in NUMPY_TYPES and element not in ("i1", "index") and _size(attribute) >= _MIN_BYTES
+    return element in NUMPY_TYPES and element not in ("i1", "index") and _size(attribute) >= min_bytes
 
 
-def _weights(module: ir.Operation) -> list[tuple[ir.Operation, str]]:
+def find_weights(module: ir.Operation, min_bytes: int = _MIN_BYTES) -> list[tuple[ir.Operation, str]]:
     """The ops that hold a weight, each with the name of its attribute. Those inside an executable are its own."""
     found = []
 
     def visit(op: ir.Operation) -> ir.WalkResult:
         name = {"arith.constant": "value", "util.global": "initial_value"}.get(op.name)
-        if name and name in op.attributes and "is_mutable" not in op.attributes and _is_weight(op.attributes[name]):
+        is_constant = name and name in op.attributes and "is_mutable" not in op.attributes
+        if name and is_constant and _is_weight(op.attributes[name], min_bytes):
             found.append((op, name))
         return ir.WalkResult.SKIP if "executable" in op.name else ir.WalkResult.ADVANCE
 
     module.walk(visit, ir.WalkOrder.PRE_ORDER)
     return found
+
+
+def trim_heap() -> None:
+    """The C library keeps what was freed in the midst of its heap, which may be a whole copy of the weights."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 class WeightStore:
@@ -92,12 +99,13 @@ class WeightStore:
         """Give back the memory of the weights that have been read. They come from the file again when needed."""
         for mapping in self._mappings:
             mapping.madvise(mmap.MADV_DONTNEED)
+        trim_heap()
 
     def externalize(self, module: ir.Operation) -> None:
         """Make each weight a parameter. Equal weights get equal symbols, in whichever module they are."""
         body = module.regions[0].blocks[0]
         with module.context, ir.Location.unknown():
-            for op, name in _weights(module):
+            for op, name in find_weights(module):
                 shaped, key = op.attributes[name].type, self._add(read_array(op.attributes[name]))
                 parameter = f'#flow.parameter.named<"{key}"> : {shaped}'
                 self._keys_by_attribute[parameter] = key

@@ -135,6 +135,7 @@ def test_a_second_search_measures_nothing_however_the_cache_has_grown(tmp_path, 
     for name in ("grown", "new"):
         with Cache(tmp_path / name) as cache:
             cache.merge(rows_of_a_slow_device(find_device("cpu"), 1000))
+    model = onnx_model("(float[256, 64] x) => (float[64, 256] y)", body, w=-weights)  # No selection is saved for it.
     assert lower(model, tmp_path / "grown") == first
     assert not tried
     lower(model, tmp_path / "new")

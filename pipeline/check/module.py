@@ -1,6 +1,5 @@
 """Checking a finished module against the model that it was made from."""
 
-import ctypes
 import io
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -19,6 +18,7 @@ from korch.pipeline.check.agreement import Agreement, compare, loosest
 from korch.pipeline.check.meaning import Arithmetic, Interpreter, interpret, with_noise
 from korch.pipeline.digests import module_digest, result_key
 from korch.pipeline.frontends.model import Model, TensorSpec
+from korch.pipeline.weights import trim_heap
 
 __all__ = ["Agreement", "Judge", "compare", "first_difference", "interpret"]
 
@@ -47,7 +47,7 @@ class Judge:
         if not self._model.reference:
             return self._exact
         outputs = self._model.reference(self._model.samples)
-        ctypes.CDLL(None).malloc_trim(0)  # Or the heap keeps the room of the framework's copy of the weights.
+        trim_heap()
         return outputs
 
     def use_reference(self, name: str, outputs: list[np.ndarray]) -> None:

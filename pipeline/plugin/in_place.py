@@ -14,6 +14,7 @@ from korch.pipeline.externals import has_externals
 from korch.pipeline.files import atomic_write, check_writable
 from korch.pipeline.frontends import Model, load_model
 from korch.pipeline.frontends.model import DYNAMIC
+from korch.pipeline.modules import take_over
 from korch.pipeline.plan import Plan
 from korch.pipeline.plugin.module_device import device_of
 from korch.pipeline.plugin.outline import inline, outline
@@ -68,7 +69,7 @@ def _as_model(module: ir.Operation) -> Model | str:
     if has_externals(module):
         return "it has external parameters or functions"
     copy = ir.Module.create()
-    _take_over(copy.operation, module.clone(ip=False).operation)
+    take_over(copy.operation, module.clone(ip=False).operation)
     try:
         outline(copy)
         copy.operation.verify()
@@ -84,16 +85,5 @@ def _replace_with_checked(module: ir.Operation, model: Model, tuner: Tuner) -> P
     if optimized.plan["shipped"] != "stock":
         result = ir.Module.parse(bytecode(optimized.source))
         inline(result.operation)
-        _take_over(module, result.operation)
+        take_over(module, result.operation)
     return optimized.plan
-
-
-def _take_over(module: ir.Operation, other: ir.Operation) -> None:
-    """Give `module` the contents and attributes of `other`."""
-    body = module.regions[0].blocks[0]
-    for op in list(body.operations):
-        op.erase()
-    for op in list(other.regions[0].blocks[0].operations):
-        body.append(op)
-    for name in other.attributes:
-        module.attributes[name] = other.attributes[name]
