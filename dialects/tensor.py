@@ -1,10 +1,13 @@
 """Tensors, and element types by their MLIR names."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
+
+Keep = Callable[[np.ndarray], np.ndarray]  # Gives an equal array that takes no memory until it is read.
 
 INDEX = "index"
 NARROW_FLOATS = ("f16", "bf16")

@@ -13,7 +13,7 @@ from korch.dialects.graph import Graph, tensor_blocks
 from korch.dialects.kernel import Kernel
 from korch.dialects.ops import KERNEL, LEFT_TO_IREE, ops_named
 from korch.dialects.reader import read_graph
-from korch.dialects.tensor import Tensor
+from korch.dialects.tensor import Keep, Tensor
 from korch.dialects.writer import erase, splice, value_name
 from korch.passes.base import Pass
 from korch.passes.candidates.forming import Placement, place, place_group
@@ -21,7 +21,6 @@ from korch.passes.codegen.generator import Implementation
 from korch.passes.codegen.registry import generators
 from korch.passes.target import Target
 
-Keep = Callable[[np.ndarray], np.ndarray]
 Prepare = Callable[[Iterable[tuple[Kernel, Implementation]]], Mapping[str, str]]
 
 
@@ -30,7 +29,7 @@ class Lower(Pass):
     """Fold the work on constants, and replace each `korch.kernel` with a dispatch of its implementation."""
 
     name: ClassVar[str] = "korch-lower"
-    keep: Keep | None = None  # Gives an equal array for a folded constant, to move it out of memory.
+    keep: Keep | None = None  # For the folded constants.
     prepare: Prepare | None = None  # Is shown a block's kernels, and may give their executables' texts by symbol.
 
     def apply(self, module: ir.Operation) -> None:

@@ -55,7 +55,9 @@ def optimize(
 
             calls = [as_call(model, each.shapes, each.arrays) for each in wanted]
             return TorchModule(_optimize_all(list(map(load_model, calls)), tuner, max_embedded_bytes), calls[0])
-        models = [model] if isinstance(model, Model) else [load_model(model, x.shapes, x.arrays) for x in wanted]
+        if isinstance(model, Model):
+            return _optimize_all([model], tuner, max_embedded_bytes)
+        models = [load_model(model, each.shapes, each.arrays, tuner.weights.keep) for each in wanted]
         return _optimize_all(models, tuner, max_embedded_bytes)
 
 

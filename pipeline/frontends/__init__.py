@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from korch.dialects.errors import KorchError
+from korch.dialects.tensor import Keep
 from korch.pipeline.frontends.arrays import conform, parse_shape, read_arrays
 from korch.pipeline.frontends.files import check_readable
 from korch.pipeline.frontends.model import Arrays, Model, Shapes, TensorSpec
@@ -13,8 +14,13 @@ from korch.pipeline.frontends.model import Arrays, Model, Shapes, TensorSpec
 __all__ = ["Model", "TensorSpec", "conform", "load_model", "parse_shape", "read_arrays"]
 
 
-def load_model(source: Any, shapes: Shapes | None = None, inputs: Arrays | None = None) -> Model:
-    """Import a model from a file or from memory. `shapes` and `inputs` go by input name, and both pin sizes."""
+def load_model(
+    source: Any, shapes: Shapes | None = None, inputs: Arrays | None = None, keep: Keep | None = None
+) -> Model:
+    """Import a model from a file or from memory. `shapes` and `inputs` go by input name, and both pin sizes.
+
+    `keep` is given the weights that lie inside an ONNX model.
+    """
     shapes, inputs = shapes or {}, inputs or {}
     if isinstance(source, str | Path):
         source = Path(source)
@@ -23,7 +29,7 @@ def load_model(source: Any, shapes: Shapes | None = None, inputs: Arrays | None 
     if _has_suffix(source, ".onnx") or _is_instance(source, "onnx", "ModelProto"):
         from korch.pipeline.frontends.onnx.load import load_onnx
 
-        return load_onnx(source, shapes, inputs)
+        return load_onnx(source, shapes, inputs, keep)
     if _has_suffix(source, ".mlir", ".mlirbc") or _is_instance(source, "iree.compiler.ir", "Module"):
         from korch.pipeline.frontends.mlir import load_mlir
 

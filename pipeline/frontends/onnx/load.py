@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx
 
 from korch.dialects.errors import KorchError
+from korch.dialects.tensor import Keep
 from korch.pipeline.frontends.model import Arrays, Model, Shapes, TensorSpec
 from korch.pipeline.frontends.onnx import read
 from korch.pipeline.frontends.onnx.emit import live_steps, to_linalg
@@ -16,11 +17,11 @@ from korch.pipeline.frontends.onnx.specialize import Specializer
 from korch.pipeline.frontends.samples import make_samples
 
 
-def load_onnx(source: Path | onnx.ModelProto, shapes: Shapes, arrays: Arrays) -> Model:
+def load_onnx(source: Path | onnx.ModelProto, shapes: Shapes, arrays: Arrays, keep: Keep | None) -> Model:
     if isinstance(source, Path):
-        skeleton, weights = read.split_weights(read.parse(source), source)
+        skeleton, weights = read.split_weights(read.parse(source), source, keep)
     else:
-        skeleton, weights = read.split_weights(source, None)
+        skeleton, weights = read.split_weights(source, None, keep)
     specs = read.pin_inputs(skeleton, weights, shapes, arrays)
     skeleton = read.upgrade(skeleton)
 

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
 from korch.dialects.errors import KorchError
+from korch.dialects.tensor import Keep
 from korch.pipeline.frontends.arrays import check_size, given_shapes, pin
 from korch.pipeline.frontends.files import check_readable
 from korch.pipeline.frontends.messages import brief
@@ -29,7 +30,9 @@ def parse(path: Path) -> onnx.ModelProto:
         raise KorchError(f"{path} is cut off, or is not an ONNX model") from error
 
 
-def split_weights(model: onnx.ModelProto, path: Path | None) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+def split_weights(
+    model: onnx.ModelProto, path: Path | None, keep: Keep | None
+) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     """A copy of `model` whose large initializers are inputs, and their values.
 
     ONNX's tools copy a model several times, and cannot take one over 2 GB.
@@ -42,7 +45,10 @@ def split_weights(model: onnx.ModelProto, path: Path | None) -> tuple[onnx.Model
     if graph.sparse_initializer:
         raise KorchError(f"sparse initializer {graph.sparse_initializer[0].values.name!r} is not supported")
     large = [tensor for tensor in graph.initializer if math.prod(tensor.dims) >= MIN_WEIGHT_ELEMENTS]
-    weights = {tensor.name: _read_tensor(tensor, path) for tensor in large}
+    weights = {}
+    for tensor in large:
+        array = _read_tensor(tensor, path)
+        weights[tensor.name] = keep(array) if keep and tensor.HasField("raw_data") and array.dtype != object else array
     constants = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in constants]
     inputs += [helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims) for tensor in large]
