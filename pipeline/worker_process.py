@@ -91,7 +91,7 @@ class WorkerProcess:
             self._pool = pebble.ProcessPool(1, 0, _set_up, self._lifeline[:1], get_context("loky"))
         if not self._pool.active:
             raise BrokenExecutor
-        future = self._pool.schedule(_attempt, (function, job), timeout=timeout_s)
+        future = self._pool.schedule(_attempt, (pickle.dumps((function, job)),), timeout=timeout_s)
         while not wait([future], POLL_S).done:
             if cancelled.is_set():
                 self.stop()
@@ -117,8 +117,12 @@ def _death(exit_code: int) -> Failure:
     return Failure(f"crashed: exit status {exit_code}")
 
 
-def _attempt(function: Callable[[Job], Result], job: Job) -> bytes | Failure:
-    """Pickles the result and makes text of an exception, since Pebble's worker dies of what it cannot pickle."""
+def _attempt(task: bytes) -> bytes | Failure:
+    """Does its own pickling, and makes text of an exception: Pebble's worker dies or hangs where pickling fails."""
+    try:
+        function, job = pickle.loads(task)
+    except Exception as error:  # Such as from an import. The job is not to blame.
+        raise KorchError(f"a worker process cannot load its job: {type(error).__name__}: {error}") from None
     try:
         return pickle.dumps(function(job))
     except MemoryError:

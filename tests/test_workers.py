@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import worker_jobs as jobs
 
+from korch.dialects.errors import KorchError
 from korch.pipeline.workers import Failure, LocalWorkers
 
 UNGUARDED = """
@@ -63,6 +64,11 @@ def test_each_fault_costs_only_its_job(alone):
         assert reason in failure.reason
     assert [failure.transient for failure in failures] == [False, False, True, True, True, False]
     jobs.wait_until_gone([pid])
+
+
+def test_a_job_that_a_worker_cannot_load_is_an_error_and_no_hang():
+    with LocalWorkers(1) as workers, pytest.raises(KorchError, match="a broken import"):
+        run(workers, repr, [jobs.Unloadable()])
 
 
 def test_measuring_keeps_its_state_until_a_fault():

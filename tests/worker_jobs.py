@@ -36,6 +36,11 @@ def misbehave(how):
     return os.getpid()
 
 
+class Unloadable:
+    def __reduce__(self):
+        return exec, ("raise RuntimeError('a broken import')",)
+
+
 def nap(seconds):
     start = time.monotonic()
     time.sleep(seconds)
