@@ -1,7 +1,7 @@
 """Branches, calls and barriers: which threads run which instruction next.
 
 Threads that part at a branch wait under their positions in the code, and the earliest go first, so they meet again
-where their paths join. Blocks that part for good reason, such as their number, go on in separate machines.
+where their paths join. Where whole blocks part, as on their numbers, they go on in separate machines.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,8 @@ def decode(statement, function, module):
     if opcode == "ret" or (opcode == "exit" and function.is_entry):
         return Instruction(text, guard, target=len(function.statements))
     if opcode in ("call", "call.uni"):
-        return Instruction(text, guard, step=_call(module, *([[]] * isinstance(operands[0], str)), *operands))
+        has_results = isinstance(operands[0], list)
+        return Instruction(text, guard, step=_call(module, *(operands if has_results else [[], *operands])))
     rule, groups, scope = rule_for(opcode)
     return Instruction(text, guard, scope, rule(operands, *groups))
 

@@ -77,6 +77,7 @@ class Memory(Space):
     """Global memory: one arena, in which only the live allocations may be touched."""
 
     def __init__(self, base, data):
+        assert base % 16 == 0 and base >= 2 * CONSTANT_BASE, "the arena must be aligned, and above the other spaces"
         super().__init__("global memory", base, len(data), data)
         self._starts, self._ends = [], []
 

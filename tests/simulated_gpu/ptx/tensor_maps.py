@@ -12,7 +12,7 @@ import numpy as np
 from simulated_gpu.ptx.decoding import Scope, instruction
 from simulated_gpu.ptx.machine import S32, TYPES, U32, scalar
 from simulated_gpu.ptx.matrices import swizzled
-from simulated_gpu.ptx.memory import POISON, WORDS, Fault, require
+from simulated_gpu.ptx.memory import POISON, WORDS, require
 
 _SHARED = r"\.shared(?:::cta)?"
 # The hardware's format is opaque, so this one is ours.
@@ -226,8 +226,7 @@ def order_stores(operands, action):
     def finish(machine, mask):
         for issuers, values in machine.finish(machine.bulk_stores, int(operands[0], 0)):
             for block, map_address, shared_address, *coordinates in _issuers(machine, issuers, *values):
-                if min(coordinates) < 0:
-                    raise Fault(f"a bulk store starts at {coordinates}")
+                require(min(coordinates) >= 0, f"a bulk store starts at {coordinates}")
                 box, inside, part, places = _window(machine, map_address, shared_address, coordinates)
                 box.reshape(-1).view(WORDS[16])[:] = _shared_words(machine, block)[places]
                 part[...] = inside
