@@ -79,6 +79,33 @@ def test_our_decompositions_mean_what_pytorchs_ops_do(options):
     torch.testing.assert_close(fast(*inputs), Assorted()(*inputs))
 
 
+class StockLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.recurrent = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.LSTM(8, 8)
+
+    def forward(self, x):
+        y = functional.max_pool1d(self.recurrent(self.encoder(x))[0], 2)
+        return functional.grid_sample(y[None], y[None, ..., :2], align_corners=False)
+
+
+def test_the_layers_that_pytorch_ships_import(options):
+    model, x = StockLayers().eval(), torch.randn(2, 3, 8)
+    fast = korch.optimize(model, (x,), **options)
+    assert fast.plan["shipped"] == "korch"
+    torch.testing.assert_close(fast(x), model(x))
+
+
+class Distances(nn.Module):
+    def forward(self, x):
+        return torch.cdist(x, x)
+
+
+def test_an_op_that_cannot_be_imported_is_named(options):
+    with pytest.raises(KorchError, match=r"no rule for aten\._cdist_forward"):
+        korch.optimize(Distances(), (torch.randn(4, 6),), **options)
+
+
 def test_an_exported_program_is_called_as_its_model_is(options):
     model, x = Net(), torch.randn(2, 4)
     fast = korch.optimize(torch.export.export(model, (x,), {"scale": 2.0}), **options)

@@ -14,16 +14,20 @@ aten = torch.ops.aten
 _OWN: dict[Any, Callable[..., Any]] = {}
 # Left whole, because their core forms also compute indices, or gather through tables.
 _KEPT = (aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool3d.default)
-# Core ops that the importer refuses with a scale factor. PyTorch has forms of them that gather.
-_RESIZES = (aten.upsample_bilinear2d, aten.upsample_nearest2d)
+# Core ops that the importer refuses, the first two only with a scale factor. PyTorch has forms of them that gather.
+_RESAMPLING = (aten.upsample_bilinear2d, aten.upsample_nearest2d, aten.grid_sampler_2d)
 
 
-def decomposition_table() -> Any:
+def decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    # A view was traced for the strides of PyTorch's own results, and a decomposition may give others.
+    for node in program.graph.find_nodes(op="call_function", target=aten.view.default):
+        node.target = aten.reshape.default
+    program.graph_module.recompile()
     table = torch.export.default_decompositions()
-    table.update(get_decompositions(_RESIZES) | _OWN)
+    table.update(get_decompositions(_RESAMPLING) | _OWN)
     for op in _KEPT:
         table.pop(op)
-    return table
+    return program.run_decompositions(table)
 
 
 def _replaces(op: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -64,6 +68,13 @@ def _attention(
         sees_any = (attn_mask != -math.inf).any(-1, keepdim=True)
         bias = torch.where(sees_any, attn_mask, 0.0)
     return ((scores + bias).softmax(-1).to(value.dtype) @ value) * sees_any.to(value.dtype)
+
+
+@_replaces(aten.squeeze.dims)
+def _squeeze(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """The importer lacks it, and `nn.MultiheadAttention`, recurrent layers and 1-D pools all come to it."""
+    dropped = {each % max(x.ndim, 1) for each in dims}
+    return x.view([size for axis, size in enumerate(x.shape) if size != 1 or axis not in dropped])
 
 
 @_replaces(aten._softmax.default)

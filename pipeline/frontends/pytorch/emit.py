@@ -1,5 +1,7 @@
 """Hands an exported program to IREE's importer, and gives back linalg with the weights attached."""
 
+import re
+
 import torch
 from iree.compiler import ir
 from iree.compiler.extras.fx_importer import FxImporter
@@ -31,7 +33,9 @@ def to_linalg(program: torch.export.ExportedProgram) -> ir.Module:
         importer.import_stateless_graph(flat)
         module = lower_to_linalg(importer.module)
     except (CompileError, NotImplementedError, TypeError, ValueError, KeyError, AssertionError) as error:
-        raise KorchError(f"IREE cannot import the model: {brief(error)}") from error
+        unknown = re.search(r'torch\.operator "torch\.([\w.]+)"', str(importer.module))
+        cause = f"it has no rule for {unknown[1]}" if unknown else brief(error)
+        raise KorchError(f"IREE cannot import the model: {cause}") from error
     attach_constants(module, list(map(to_numpy, constants)))
     return module
 

@@ -16,7 +16,7 @@ from korch.pipeline.frontends.messages import brief
 from korch.pipeline.frontends.model import DYNAMIC, Arrays, Model, Shapes, TensorSpec
 from korch.pipeline.frontends.pytorch.archive import ArchivedProgram
 from korch.pipeline.frontends.pytorch.call import Call
-from korch.pipeline.frontends.pytorch.decompositions import decomposition_table
+from korch.pipeline.frontends.pytorch.decompositions import decomposed
 from korch.pipeline.frontends.pytorch.emit import to_linalg
 from korch.pipeline.frontends.pytorch.tensors import numpy_type, to_numpy, to_torch
 from korch.pipeline.frontends.samples import make_samples
@@ -98,7 +98,7 @@ def _export(call: Call) -> torch.export.ExportedProgram:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of pytrees.
-            return torch.export.export(call, call.examples, strict=False).run_decompositions(decomposition_table())
+            return decomposed(torch.export.export(call, call.examples, strict=False))
     except KorchError:
         raise
     except Exception as error:  # Tracing runs the user's code.
