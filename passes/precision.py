@@ -1,8 +1,9 @@
-"""Narrowing: which tensors are stored, and which operands multiplied, in f16 or bf16."""
+"""Narrowing: which tensors are stored, and which operands multiplied, in f16, bf16 or TF32."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import ClassVar
 
 from iree.compiler import ir
@@ -11,13 +12,14 @@ from korch.dialects.expr import Expr, axes_of, walk
 from korch.dialects.graph import Graph, tensor_blocks
 from korch.dialects.primitive import Primitive
 from korch.dialects.reader import read_graph
-from korch.dialects.scalar import apply, convert, load, loads, rebuild, replace_loads, select
+from korch.dialects.scalar import apply, const, convert, load, loads, rebuild, replace_loads, select
 from korch.dialects.tensor import NARROW_FLOATS, Tensor
 from korch.dialects.writer import write_graph
 from korch.passes.base import Pass
 from korch.passes.target import Target
 
 _WIDE = "f32"
+_TF32_SPLITTER = 2**13 + 1  # Veltkamp's factor, for dropping the last 13 bits.
 # These turn an operand's rounding into another element or phase, however small it is beside the operand.
 _POSITIONAL_OPS = ("fptosi", "fptoui", "sin", "cos", "tan")
 
@@ -31,12 +33,36 @@ class Narrow(Pass):
     name: ClassVar[str] = "korch-narrow"
 
     def apply(self, module: ir.Operation) -> None:
-        dtype = Target.of(module).precision
-        if dtype in NARROW_FLOATS:
+        target = Target.of(module)
+        if target.precision in NARROW_FLOATS or (target.precision, target.backend) == ("tf32", "cuda"):
             for block in tensor_blocks(module):
                 graph = read_graph(block)
-                _Narrower(graph, dtype).run()
+                if target.precision == "tf32":
+                    _round_weights_to_tf32(graph)
+                else:
+                    _Narrower(graph, target.precision).run()
                 write_graph(graph)
+
+
+def _round_weights_to_tf32(graph: Graph) -> None:
+    """Tensor cores cut an operand's last bits off, which shrinks every product. Weights can be rounded for free."""
+
+    def rounded(weights: Tensor) -> Callable[[Sequence[Expr]], Expr]:
+        value = load(weights, axes_of(weights.shape))
+        scaled = apply("mulf", value, const(_TF32_SPLITTER, _WIDE))
+        nearest = apply("subf", scaled, apply("subf", scaled, value))
+        stays_finite = apply("cmpf", apply("absf", scaled), const(math.inf, _WIDE), data="olt")
+        return partial(load, graph.define(weights.shape, select(stays_finite, nearest, value)))
+
+    readers = cache(rounded)
+    for primitive in graph.primitives():
+        weights = primitive.contraction.right if primitive.contraction and not primitive.output.constant else None
+        if weights and weights.op == "load" and weights.data.constant and weights.dtype == _WIDE:
+            choices, body = (
+                graph.producers[primitive.output],
+                replace_loads(primitive.body, {weights.data: readers(weights.data)}),
+            )
+            choices[choices.index(primitive)] = replace(primitive, body=body)
 
 
 class _Narrower:

@@ -1,5 +1,7 @@
 """What whole blocks become on a GPU: how many kernels, and the values of their PTX in the emulator."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -12,6 +14,7 @@ from small_models import onnx_model
 
 from korch.passes.candidates import Identify
 from korch.passes.codegen.cuda.generator import TritonGenerator
+from korch.passes.codegen.cuda.nest import nest_of
 from korch.passes.fission import Fission
 from korch.passes.precision import Narrow
 from korch.passes.rewrite import Rewrite
@@ -24,19 +27,40 @@ H100 = Target("cuda", "sm_90", 132, "f16")
 LEAST = np.finfo(np.float32).min
 
 
-def checked_plan(source, execute=emulate):
-    """The plan by estimate, which has been found to agree with onnxruntime."""
-    model, decisions, outputs = load_model(source), [], []
-    wanted = model.reference(model.samples)
+def plan_and_output(model, precision="f16", execute=emulate):
+    target, found = replace(H100, precision=precision), []
 
     def observe(decision):
-        decisions.append(decision)
-        outputs.extend(plan_outputs(model, decision, H100, execute))
+        found.extend([decision.plan, *plan_outputs(model, decision, target, execute)])
 
-    H100.attach(model.module.operation)
+    target.attach(model.module.operation)
     run_passes(model.module.operation, [Fission(), Rewrite(), Narrow(), Identify(), Select(observer=observe)])
-    assert relative_error(outputs[0], wanted[0]) < 4e-3
-    return decisions[0].plan
+    return found
+
+
+def checked_plan(source, **options):
+    """The plan by estimate, which has been found to agree with onnxruntime."""
+    model = load_model(source)
+    (wanted,) = model.reference(model.samples)
+    plan, output = plan_and_output(model, **options)
+    assert relative_error(output, wanted) < 4e-3
+    return plan
+
+
+@pytest.mark.parametrize(("precision", "roundoff"), [("exact", 0), ("tf32", 2**-10), ("f16", 2**-11), ("bf16", 2**-8)])
+def test_a_matmul_is_within_the_stated_bound(precision, roundoff):
+    x, w = np.abs(normal(70, 200)), np.abs(normal(200, 72))  # With one sign, errors that lean one way add up.
+    model = load_model(onnx_model("(float[70, 200] x) => (float[70, 72] y)", "y = MatMul(x, w)", w=w), inputs={"x": x})
+    errors = plan_and_output(model, precision)[1] / (x.astype(np.float64) @ w) - 1
+    assert roundoff / 100 < np.abs(errors).max() <= 2 * roundoff + roundoff**2 + 200 * 2.0**-24
+    assert abs(errors.mean()) <= roundoff / 2 + 2.0**-24  # In TF32, only the activations are cut short.
+
+
+def test_operands_that_a_half_precision_model_widens_stay_narrow():
+    body = "a = Cast<to = 1>(x) b = Cast<to = 1>(z) y = MatMul(a, b)"
+    source = onnx_model("(float16[128, 64] x, float16[64, 128] z) => (float[128, 128] y)", body)
+    (choice,) = checked_plan(source, precision="exact")
+    assert [dot.dtype for dot in nest_of(choice.candidate.placement.kernel).dots.values()] == ["f16"]
 
 
 def attention(n, mask=""):

@@ -30,7 +30,7 @@ def normalize(graph: Graph) -> None:
             primitive = replace(primitive, body=with_bands(body, constants))
         if mended := as_one_load(primitive):
             primitive = replace(primitive, body=mended)
-        if not primitive.is_view:
+        if not primitive.is_view and not _only_widens(primitive):
             shape, body, indices = _on_finest_axes(primitive)
             if (body, shape) not in known:
                 known[body, shape] = graph.define(shape, body, primitive.origins)
@@ -41,6 +41,12 @@ def normalize(graph: Graph) -> None:
         views[primitive.output] = primitive.at
         graph.producers[primitive.output] = [primitive]
     graph.sinks = [replace(sink, tensor=_stored(graph, sink.tensor)) for sink in graph.sinks]
+
+
+def _only_widens(primitive: Primitive) -> bool:
+    """Its readers do better to load the narrow values, which tensor cores take as they are."""
+    is_cast = primitive.body.op == "extf" and not primitive.output.constant
+    return is_cast and replace(primitive, body=primitive.body.args[0]).is_view
 
 
 def _stored(graph: Graph, tensor: Tensor) -> Tensor:
