@@ -56,12 +56,12 @@ def test_a_missing_triton_is_named(monkeypatch):
         find_device("cuda:sm_90")
 
 
-def assert_right_on_the_gpu(kernel, precision="exact"):
+def assert_right_on_the_gpu(kernel, precision="exact", generator="triton", config=None):
     device = find_device("cuda", precision)
-    config = generators(device.target)["triton"].seeds(kernel)[0]
-    code = trial.build_together([trial.Build(kernel, Implementation.of("triton", config), device, 1)])
+    implementation = Implementation.of(generator, config or generators(device.target)[generator].seeds(kernel)[0])
+    code = trial.build_together([trial.Build(kernel, implementation, device, 2)])
     assert isinstance(code, bytes), code
-    outcome = trial.run(trial.Run(kernel, device, 1, code))
+    outcome = trial.run(trial.Run(kernel, device, 2, code))
     assert outcome.latency_us is not None, outcome
 
 
@@ -78,3 +78,12 @@ def test_pipelined_tensor_core_kernels_are_right_on_the_gpu():
     assert_right_on_the_gpu(linear("f32", 197, 768, 768), "tf32")
     assert_right_on_the_gpu(convolution("f16", 56, 64, 64))
     assert_right_on_the_gpu(attention("f16", 8, 1000, 1000, 64, "causal"))
+
+
+@needs_gpu
+@pytest.mark.parametrize("rows", [200, 20_000], ids=["one_tile_each", "many_tiles_each"])
+def test_tma_kernels_are_right_on_the_gpu(rows):
+    if present_gpu().arch != "sm_90":
+        pytest.skip("TMA needs sm_90")
+    config = {"rows": 64, "columns": 64, "depth": 64, "stages": 3, "warps": 4, "together": 1, "tma": 1}
+    assert_right_on_the_gpu(linear("f16", rows, 136, 200), generator="persistent", config=config)

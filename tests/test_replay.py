@@ -174,7 +174,7 @@ def test_a_replayed_module_is_the_same_from_any_files(replayed):
     assert b"/proc/" not in code and code == compile_replayed(bytecode(replayed.source), flags)
 
 
-def test_a_kernel_is_checked_and_timed_as_a_recording_with_cold_weights():
+def test_a_kernel_is_checked_and_timed_as_a_recording_with_cold_weights(monkeypatch):
     device = replaying_cpu()
     source = onnx_model("(float[2, 256] x) => (float[2, 256] y)", "y = MatMul(x, w)", w=normal(256, 256))
     rewritten = Rewritten(source, device.target)
@@ -184,7 +184,10 @@ def test_a_kernel_is_checked_and_timed_as_a_recording_with_cold_weights():
     code = trial.build_together(
         [trial.Build(kernel, Implementation.of(generator.name, generator.seeds(kernel)[0]), device, 4)]
     )
-    assert trial.run(trial.Run(kernel, device, 4, code, rival=(code, 10.0))).latency_us > 0
+    job = trial.Run(kernel, device, 4, code, rival=(code, 10.0))
+    assert trial.rehearse(job) and trial.run(job).latency_us > 0
+    monkeypatch.setattr(trial, "find_fault", lambda *_: "it is off")
+    assert not trial.rehearse(job) and trial.run(job).failure == "wrong result: it is off"
 
 
 def test_a_cuda_module_is_replayed(tmp_path):

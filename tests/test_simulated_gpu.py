@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 from simulated_gpu.library import Library
 
-SELECTED = "test_on_gpu.py or (each_form and two_outputs-f16)"
+SELECTED = "test_on_gpu.py or (each_form and two_outputs-f16) or one_tile_each"
 # One test plants a `trap`, after which the driver refuses everything.
 PLANTED = ("a trap", "the context has failed")
 

@@ -214,9 +214,6 @@ class Driver:
         """From pageable memory, it may return before the data has arrived."""
         self.cuMemcpyHtoDAsync_v2(target, source, size, 0)
 
-    def cuMemcpyDtoD_v2(self, target, source, size):
-        self.cuMemcpyAsync(target, source, size, 0)
-
     def cuMemcpyDtoH_v2(self, target, source, size):
         self.cuStreamSynchronize(0)
         self._host.write(target, self._memory.read(source, size))
