@@ -135,3 +135,11 @@ def test_a_mask_that_is_a_table_lets_attention_skip_the_keys_that_it_hides(mask,
     kernel = chain.candidate.placement.kernel
     assert not any(tensor.constant for tensor in kernel.inputs)
     assert ("in range(v" in TritonGenerator(H100).source(kernel, chain.implementation.config)) == skips
+
+
+@pytest.mark.parametrize(("op", "width"), [("Concat<axis = 1>", 40 * 8), ("Sum", 8)])
+def test_an_op_with_more_inputs_than_a_kernel_has_buffers_stays_ours(op, width):
+    names = [f"x{number}" for number in range(40)]
+    signature = f"({', '.join(f'float[3, 8] {name}' for name in names)}) => (float[3, {width}] y)"
+    plan = checked_plan(onnx_model(signature, f"y = {op}({', '.join(names)})"))
+    assert {choice.implementation.generator for choice in plan} == {"triton"} and len(plan) <= 5

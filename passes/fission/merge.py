@@ -5,6 +5,7 @@ from korch.dialects.graph import Graph
 from korch.dialects.primitive import Primitive, covers_once
 from korch.dialects.scalar import replace_loads
 
+MAX_INPUTS = 12  # Of a primitive. IREE gives a CUDA kernel 16 buffers, and a rewrite may need some.
 _MAX_BODY_NODES = 200  # Keeps the time linear in a chain's length.
 
 
@@ -23,7 +24,7 @@ def merge_chains(graph: Graph) -> None:
 
 def _belongs_in(producer: Primitive, consumer: Primitive) -> bool:
     accesses = [access for access in consumer.loads if access.data == producer.output]
-    if producer.reduced or len(accesses) != 1:
+    if producer.reduced or len(accesses) != 1 or len({*producer.inputs, *consumer.inputs}) - 1 > MAX_INPUTS:
         return False
     if consumer.kind == producer.kind == "layout":
         # A patchwork is mended only when it is whole, and a pad of eight pieces is larger than any chain.

@@ -10,6 +10,7 @@ from korch.dialects.expr import Expr, axes_of, flatten, unflatten, var
 from korch.dialects.reader import GraphReader, Rule, read_structured, static_type
 from korch.dialects.scalar import all_of, apply, const, convert, load, reduce, select, within
 from korch.dialects.tensor import Tensor
+from korch.passes.fission.merge import MAX_INPUTS
 from korch.passes.rule_table import RuleTable
 
 FISSION_RULES: RuleTable[Rule] = RuleTable()
@@ -94,17 +95,25 @@ def pad(build: GraphReader, result: ir.OpResult) -> Tensor:
 
 @FISSION_RULES.register("tensor.concat")
 def concat(build: GraphReader, result: ir.OpResult) -> Tensor:
-    op, shape = result.owner, static_type(result)[0]
-    dim, axes = op.attributes["dim"].value, axes_of(shape)
+    dim = result.owner.attributes["dim"].value
 
-    def join(operands: list[ir.Value], start: int) -> Expr:
-        if len(operands) == 1:
-            return build.load(operands[0], [*axes[:dim], axes[dim] - start, *axes[dim + 1 :]])
-        first, second = operands[: len(operands) // 2], operands[len(operands) // 2 :]
-        middle = start + sum(static_type(operand)[0][dim] for operand in first)
-        return select(within(axes[dim], 0, middle), join(first, start), join(second, middle))
+    def joined(parts: Sequence[Tensor]) -> Tensor:
+        shape = list(parts[0].shape)
+        shape[dim] = sum(part.shape[dim] for part in parts)
+        return build.define(shape, choice(parts, axes_of(shape), 0))
 
-    return build.define(shape, join(list(op.operands), 0))
+    def choice(parts: Sequence[Tensor], axes: Sequence[Expr], start: int) -> Expr:
+        if len(parts) == 1:
+            return load(parts[0], [*axes[:dim], axes[dim] - start, *axes[dim + 1 :]])
+        first, second = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        middle = start + sum(part.shape[dim] for part in first)
+        return select(within(axes[dim], 0, middle), choice(first, axes, start), choice(second, axes, middle))
+
+    shapes = [(operand, static_type(operand)[0]) for operand in result.owner.operands]
+    parts = [build.define(shape, build.load(operand, axes_of(shape))) for operand, shape in shapes]
+    while len(parts) > MAX_INPUTS:
+        parts = [joined(parts[start : start + MAX_INPUTS]) for start in range(0, len(parts), MAX_INPUTS)]
+    return joined(parts)
 
 
 def softmax(build: GraphReader, scores: Tensor, dims: Sequence[int]) -> Tensor:
