@@ -86,7 +86,8 @@ class StockLayers(nn.Module):
 
     def forward(self, x):
         y = functional.max_pool1d(self.recurrent(self.encoder(x))[0], 2)
-        return functional.grid_sample(y[None], y[None, ..., :2], align_corners=False)
+        image = functional.grid_sample(y[None], y[None, ..., :2], align_corners=False)
+        return functional.adaptive_avg_pool2d(image.contiguous(memory_format=torch.channels_last), 1)
 
 
 def test_the_layers_that_pytorch_ships_import(options):

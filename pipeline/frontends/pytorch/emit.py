@@ -6,7 +6,7 @@ import torch
 from iree.compiler import ir
 from iree.compiler.extras.fx_importer import FxImporter
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from korch.dialects.errors import KorchError
 from korch.pipeline.compiler import CompileError
@@ -30,7 +30,8 @@ def to_linalg(program: torch.export.ExportedProgram) -> ir.Module:
 
     importer = FxImporter()
     try:
-        importer.import_stateless_graph(flat)
+        owner = GraphModule(torch.nn.Module(), flat)  # The importer keeps the indices of `as_strided` in it.
+        importer.import_stateless_graph(owner.graph)
         module = lower_to_linalg(importer.module)
     except (CompileError, NotImplementedError, TypeError, ValueError, KeyError, AssertionError) as error:
         unknown = re.search(r'torch\.operator "torch\.([\w.]+)"', str(importer.module))
