@@ -131,6 +131,18 @@ def test_every_combiner_reduces_a_ragged_row(combiner, count):
     assert_right(kernel, smallest_tiles(kernel))
 
 
+def test_a_softmax_is_estimated_whether_its_sum_comes_before_its_contraction_or_after():
+    build = cuda_kernels.Builder()
+    weights, total = build.exponentials(build.linear(build.input(20, 16), 24))
+    mixed = build.linear(weights, 16)
+    means = build.total(
+        (20,), [16], lambda i, r: apply("divf", cuda_kernels.at(mixed, i, r), cuda_kernels.at(total, i))
+    )
+    kernel = build.kernel(means)
+    assert nest_of(kernel).softmax
+    assert_right(kernel, GENERATOR.seeds(kernel)[0])
+
+
 @pytest.mark.parametrize(("divide_after", "zero_nan"), [(False, False), (True, False), (False, True)])
 def test_attention_survives_masked_blocks_and_large_scores(divide_after, zero_nan):
     kernel = attention("f32", mask="input", divide_after=divide_after, zero_nan=zero_nan)

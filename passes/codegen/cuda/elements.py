@@ -168,17 +168,18 @@ def conjuncts(test: Expr) -> Iterator[Expr]:
 
 def _shared_floats(first: Expr, second: Expr) -> list[Expr]:
     """The largest parts that two values have in common, outside their reductions."""
-    seen, shared, pending = set(walk(second)), {}, [first]
+    seen, pending = set(walk(second)), [first]
+    shared: list[Expr] = []
     visited: set[Expr] = set()
     while pending:
         if (expr := pending.pop()) in visited or not is_float(expr.dtype):
             continue
         visited.add(expr)
         if expr in seen:
-            shared[expr] = None
+            shared.append(expr)
         elif expr.op != "reduce":
             pending += expr.args
-    return list(shared)
+    return shared
 
 
 def _complement(conditions: Sequence[Expr]) -> Guards:

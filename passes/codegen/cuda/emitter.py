@@ -129,7 +129,7 @@ class _Emitter:
         for stage, accesses in self._nest.dot_reads(reader).items():
             twins = [self._elements.places_read(access, places) for access in accesses]
             shapes = {self._indices.shape_of(each.values()) for each in twins}
-            is_plain = self._nest.twins(stage) > 1 and len(shapes) == 1
+            is_plain = self._nest.twins[stage] > 1 and len(shapes) == 1
             if is_plain and stage.reduction and all(self._is_separable(stage, each, *shapes) for each in twins):
                 for twin, total in zip(twins, self._contract(stage, twins, *shapes)):
                     self._elements.define(stage.reduction, twin, total)

@@ -113,13 +113,9 @@ class _Counter:
 
     def _count(self, stage: Stage, work: StageWork) -> None:
         nest, extent = self._nest, column_count(stage)
-        if nest.softmax and stage in (nest.softmax.peak, nest.softmax.total):
-            depth, steps = self._tiles[nest.softmax.stage]
-            self._add(Work(_SOFTMAX_INSTRUCTIONS / 2, ()), depth, steps)
-            self.demand.stepping_us += _EXCHANGE_US * steps
-            return
-        if stage in nest.weighing and not work.written:
-            return
+        is_statistic = nest.softmax and stage in (nest.softmax.peak, nest.softmax.total)
+        if is_statistic or (stage in nest.weighing and not work.written):
+            return  # Its contraction counts it.
         if work.written:
             self._add(work.written, *self._tiles[extent])
         if extent == 1:
@@ -139,7 +135,7 @@ class _Counter:
             return
         for width, count in evaluated:
             if work.by_column:
-                twins = nest.twins(stage)
+                twins = nest.twins[stage]
                 self._count_dot(stage, work.inner, work.by_column, width * twins, count * nest.repeats[stage] // twins)
             else:
                 terms = reduced_count(stage) * count * nest.repeats[stage]
@@ -170,6 +166,9 @@ class _Counter:
         steps = blocks(reduced_count(stage), depth)
         total = count * steps
         self._tiles[stage] = depth, total
+        if self._nest.softmax and self._nest.softmax.stage is stage:
+            self._add(Work(_SOFTMAX_INSTRUCTIONS, ()), depth, total)
+            demand.stepping_us += 2 * _EXCHANGE_US * total
         self._add(by_row, depth, total if steps > 1 else 1)
         demand.traffic += total * by_column.traffic(width, depth)
         demand.instructions += total * width * depth * by_column.instructions
@@ -177,7 +176,7 @@ class _Counter:
             demand.instructions += total * rows * depth * _PLACING_INSTRUCTIONS / by_row.shortest_vector
         is_computed = dot.by_row.op not in ("load", "select") or not by_row.accesses
         self._accumulators += rows * (
-            width * min(self._nest.repeats[stage] // self._nest.twins(stage), 2) + depth * is_computed // 2
+            width * min(self._nest.repeats[stage] // self._nest.twins[stage], 2) + depth * is_computed // 2
         )
 
         height = width if self._nest.row_axis else rows

@@ -55,7 +55,7 @@ class Nest:
 
     @cached_property
     def private(self) -> set[Tensor]:
-        """The results that one load alone reads, and that come straight from memory. They may be left out under a guard."""
+        """The results that come straight from memory, and that one load alone reads. Its guards hold for them too."""
         reads = Counter(access.data for stage in self.stages for access in stage.loads)
         return {
             result
@@ -107,7 +107,7 @@ class Nest:
 
     @cached_property
     def weighing(self) -> set[Stage]:
-        """The stages between a softmax's maximum and its contraction. The online form does their work in its own way."""
+        """The stages between a softmax's maximum and its contraction. The online form takes their place."""
         found = {self.softmax.peak} if self.softmax else set()
         for stage in self.stages[: self.stages.index(self.softmax.stage)] if self.softmax else ():
             if any(self.producers.get(access.data) in found for access in stage.loads):
@@ -172,12 +172,15 @@ class Nest:
                 reads.setdefault(self.producers[access.data], []).append(access)
         return reads
 
-    def twins(self, stage: Stage) -> int:
-        """How many tiles of a dot share its loop: all that the last stage reads, if no other reads any."""
-        reads = self.dot_reads(self.stages[-1]).get(stage, ())
-        is_private = all(access.data != stage.result for each in self.stages[:-1] for access in each.loads)
-        is_plain = len(self.sweeps[stage]) == 1 and not (self.softmax and self.softmax.stage is stage)
-        return len(reads) if reads and is_private and is_plain else 1
+    @cached_property
+    def twins(self) -> dict[Stage, int]:
+        """How many tiles of each dot share its loop: all that the last stage reads, if no other reads any."""
+        counts = dict.fromkeys(self.dots, 1)
+        for stage, reads in self.dot_reads(self.stages[-1]).items():
+            is_private = all(access.data != stage.result for each in self.stages[:-1] for access in each.loads)
+            if is_private and len(self.sweeps[stage]) == 1 and not (self.softmax and self.softmax.stage is stage):
+                counts[stage] = len(reads)
+        return counts
 
     def feeds_dot(self, stage: Stage) -> bool:
         return any(sweep in self.dots for sweep in self.sweeps[stage])

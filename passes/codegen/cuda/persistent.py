@@ -1,4 +1,4 @@
-"""Large matmuls in programs that stay: each works through many tiles, and loads the next during the last one's stores."""
+"""Large matmuls in programs that stay: each takes many tiles, and loads the next while it stores the last."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -76,7 +76,7 @@ def _dot_proposals(
         rows, columns = min(rows, space["rows"][-1]), min(columns, space["columns"][-1])
         width = max(nest.resident, default=0)
         width = max(power_of_two(width) if width else 0, min(columns, power_of_two(column_count(last))))
-        width *= nest.twins(last)
+        width *= nest.twins[last]
         programs = nest.batch_count * blocks(nest.row_count, rows) * blocks(nest.split_extent, columns)
         # With few programs each has a multiprocessor to itself, and only depth hides the latency of its loads.
         budget = shared_bytes * (0.45 if programs > processors and rows * width < _MAX_TILE else 0.8)

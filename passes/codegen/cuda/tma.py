@@ -15,7 +15,7 @@ _MAX_COORDINATE = 2**31 - 1
 
 
 def load_box(source: Source, indices: Indices, tensor: Tensor, offset: Expr, step: Span) -> Value | None:
-    """The tile at `offset`, if its runs along one step of the sum lie evenly apart. Lanes past the sum's end are zero."""
+    """The tile at `offset`, if its runs along a step of the sum lie evenly apart. Past the sum's end it is zero."""
     lanes = {atom: factor for atom, factor in split_sum(offset)[1].items() if indices.shape_of([atom]) != SCALAR}
     inner = next((atom for atom, factor in lanes.items() if factor == 1 and atom in step.flat.vars), None)
     if inner is None or len(lanes) != 2 or any(lane.op != "var" or lane.extent > _MAX_BOX for lane in lanes):
