@@ -20,7 +20,7 @@ GENERATOR = group_generator(TARGET)
     "members",
     [
         (kernels.linear, kernels.convolution),
-        (kernels.matrix_vector, kernels.linear_then_norm, kernels.attention, kernels.linear),
+        (kernels.matrix_vector, kernels.linear_then_norm, kernels.attention, kernels.batched),
     ],
 )
 def test_each_member_is_right_on_its_own_programs(members):

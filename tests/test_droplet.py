@@ -78,3 +78,16 @@ def test_can_stop_within_a_round():
     neighbour = search.ask()[0]
     search.tell(neighbour, Timing(5))
     assert search.best == (neighbour, Timing(5))
+
+
+def test_a_wide_search_reaches_the_bottom_in_fewer_rounds():
+    def rounds(is_wide):
+        search, count = DropletSearch(SPACE, [ORIGIN], is_wide=is_wide), 0
+        while configs := search.ask():
+            count += 1
+            for config in configs:
+                search.tell(config, bowl(config))
+        assert search.best == (BOTTOM, Timing(10))
+        return count
+
+    assert rounds(True) < rounds(False)

@@ -26,6 +26,9 @@ def members_of(kernel: Kernel) -> tuple[Kernel, ...]:
 class GroupGenerator(Generator):
     name: ClassVar[str] = "group"
     common: ClassVar[tuple[str, ...]] = ()  # The parameters of which a launch has only one.
+    # Of its members' time, the most that a group may take. Their latencies each count a barrier, which IREE leaves out
+    # between independent launches, so a smaller gain does not show in a model.
+    max_ratio: ClassVar[float] = 0.85
 
     @property
     @abstractmethod

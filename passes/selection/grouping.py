@@ -28,10 +28,7 @@ from korch.passes.selection.waves import Places, launch_order, waves
 
 _SIZES = (4, 2)  # Each wave is cut both ways, and the binary program chooses.
 _IDLE_SHARE = 0.1  # A member leaves at least this much of the device unused when it runs alone.
-# Of its members' time, the most that a group may take. Their latencies each count a barrier, which IREE leaves out
-# between independent launches, so a smaller gain does not show in a model.
-_MAX_RATIO = 0.85
-_HOPEFUL_RATIO = 0.95  # The same by estimate, for a group to be tried.
+_HOPEFUL_RATIO = 0.95  # Of its members' time, the most that a group may take by estimate, to be tried.
 _WORTH_MEASURING = 0.003  # Of the plan's time, that a group is expected to save in all its uses.
 # What groups may add to the trials so far, and the least that they get. A group's trial counts once for each member.
 _TRIAL_SHARE, _MIN_TRIALS = 0.1, 24
@@ -93,7 +90,7 @@ class Grouping:
         groups = {
             each.places: Choice(each.candidate, *self.ledger.best[each.kernel], each.members)
             for each in proposals
-            if self._ratio(each) < _MAX_RATIO
+            if self._ratio(each) < self._generator.max_ratio
         }
         chosen = self._cheapest(groups, solver) if groups else {}
         grouped = {place for places in chosen for place in places}

@@ -12,6 +12,7 @@ from korch.passes.tuning.droplet import DropletSearch, Timing
 # Trials are dealt out by share of the plan's time: one for each of these, up to a limit.
 _SHARE_PER_TRIAL = 0.005
 _MAX_TRIALS = 14
+_MAX_WIDE_TRIALS = 48
 _THOROUGH = 10  # Times as many.
 
 
@@ -21,9 +22,11 @@ def tune(ledger: Ledger, uses: Mapping[Kernel, int], descends: bool = True, is_t
     total_us = sum(weights.values())
     allowances, searches = {}, {}
     for kernel in sorted(weights, key=weights.__getitem__, reverse=True):
-        share = weights[kernel] / total_us
-        if allowance := int(min(_MAX_TRIALS, share / _SHARE_PER_TRIAL) * (_THOROUGH if is_thorough else 1)):
-            allowances[kernel], searches[kernel] = allowance, _search_from_best(ledger, kernel)
+        # A GPU's host compiles many trials in the time of one, so there it is rounds that cost.
+        is_wide = ledger.generators[ledger.best[kernel][0].generator].target.backend == "cuda"
+        earned = min(_MAX_WIDE_TRIALS if is_wide else _MAX_TRIALS, weights[kernel] / total_us / _SHARE_PER_TRIAL)
+        if allowance := int(earned * (_THOROUGH if is_thorough else 1)):
+            allowances[kernel], searches[kernel] = allowance, _search_from_best(ledger, kernel, is_wide)
 
     while True:
         trials = []
@@ -39,11 +42,11 @@ def tune(ledger: Ledger, uses: Mapping[Kernel, int], descends: bool = True, is_t
             searches[trial.kernel].tell(trial.implementation.config, _timing(outcome))
 
 
-def _search_from_best(ledger: Ledger, kernel: Kernel) -> DropletSearch:
+def _search_from_best(ledger: Ledger, kernel: Kernel, is_wide: bool) -> DropletSearch:
     best = ledger.best[kernel][0]
     generator = ledger.generators[best.generator]
     seeds = [best.config, *ledger.oracle.seeds(kernel, generator)]
-    search = DropletSearch(generator.space(kernel), seeds, partial(generator.is_valid, kernel))
+    search = DropletSearch(generator.space(kernel), seeds, partial(generator.is_valid, kernel), is_wide)
     search.tell(best.config, _timing(ledger.outcomes[kernel][best]))
     return search
 

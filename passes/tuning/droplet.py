@@ -42,12 +42,18 @@ class DropletSearch:
                 search.tell(config, measure(config))
 
     No configuration is asked for once it is told. The caller may stop at any point and take `best`.
+    A wide search asks for the neighbours along all coordinates at once, and so takes fewer rounds.
     """
 
     def __init__(
-        self, space: Space, seeds: Iterable[Mapping[str, int]], is_valid: Callable[[Config], bool] = lambda _: True
+        self,
+        space: Space,
+        seeds: Iterable[Mapping[str, int]],
+        is_valid: Callable[[Config], bool] = lambda _: True,
+        is_wide: bool = False,
     ) -> None:
         self._space = space
+        self._turns = [list(space)] if is_wide else [[name] for name in space]
         self._is_valid = is_valid
         self._timings: dict[frozenset[tuple[str, int]], Timing | None] = {}
         self._seeds = list({_key(seed): dict(seed) for seed in seeds if is_valid(dict(seed))}.values())
@@ -83,14 +89,14 @@ class DropletSearch:
         moved = True
         while moved:
             moved = False
-            for name in self._space:
-                moved |= yield from self._descend(name)
+            for names in self._turns:
+                moved |= yield from self._descend(names)
 
-    def _descend(self, name: str) -> Generator[list[Config], None, bool]:
-        """Follow one coordinate for as long as that pays. Returns whether it did at all."""
+    def _descend(self, names: list[str]) -> Generator[list[Config], None, bool]:
+        """Follow these coordinates for as long as that pays. Returns whether it did at all."""
         start = self._centre
         while self._centre is not None:
-            sides = neighbours(self._space, self._centre, name, self._is_valid)
+            sides = [side for name in names for side in neighbours(self._space, self._centre, name, self._is_valid)]
             yield sides
             step = self._step(self._centre, sides)
             if step == self._centre:

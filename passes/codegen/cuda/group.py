@@ -17,6 +17,7 @@ from korch.passes.codegen.workload import workload
 @dataclass(frozen=True)
 class TritonGroupGenerator(GroupGenerator, TritonLauncher):
     common: ClassVar[tuple[str, ...]] = ("warps", "stages")
+    max_ratio: ClassVar[float] = 0.95  # A recording is a chain, so here each member would pay for its barrier.
 
     @property
     def alone(self) -> TritonGenerator:
