@@ -163,7 +163,8 @@ def _is_accumulator(choices: Sequence[Primitive], readers: Readers) -> bool:
     users = readers[choices[0].output]
     if not any(each.reduced for each in choices) or len({each.output for each in users}) > 1:
         return False
-    return all(each.kind == "elementwise" or _is_statistic(each) for each in users)
+    is_enlarged = any(each.output.size > choices[0].output.size for each in users)  # Then it has to be stored.
+    return not is_enlarged and all(each.kind == "elementwise" or _is_statistic(each) for each in users)
 
 
 def _delicate_operands(graph: Graph) -> Iterator[Tensor]:

@@ -49,3 +49,13 @@ def test_a_quotient_is_exact_where_it_is_stored_wide_or_rounded_to_a_whole_numbe
 
     for body in (quotient, lambda x: convert(apply("floor", quotient(x)), "bf16")):
         np.testing.assert_array_equal(run(body, multiples)[1], np.arange(256))
+
+
+def test_scores_cancel_against_their_own_maximum():
+    def weight(x, peak):
+        return convert(apply("exp", apply("subf", apply("divf", x, number(41)), peak)), "bf16")
+
+    scores = np.linspace(-3e38, -1e30, 256, dtype="f4")
+    kernel = elementwise(weight, "f32", "f32", shape=scores.shape)
+    (found,) = emulate(kernel, GENERATOR.seeds(kernel)[0], TARGET, [scores, scores / np.float32(41)])
+    np.testing.assert_array_equal(found.astype("f4"), 1)

@@ -13,8 +13,8 @@ from korch.dialects.tensor import NARROW_FLOATS
 
 QUICK = "quick"  # As the data of an op, it picks the hardware's approximation.
 _APPROXIMATE = ("divf", "sqrt", "rsqrt", "exp")
-# Any other op, such as `floor` or a comparison, could make much of a small error in its operand.
-_SMOOTH = (*_APPROXIMATE, "addf", "subf", "mulf", "negf", "absf", "fma", "erf", "tanh", "maximumf", "minimumf")
+# Any other op, such as `floor`, a comparison or a difference, could make much of a small error in its operand.
+_SMOOTH = (*_APPROXIMATE, "addf", "mulf", "negf", "absf", "fma", "erf", "tanh", "maximumf", "minimumf")
 # A minimax fit of log2(erfc(x)) / x, which gives erfc within 2e-8 for every x >= 0.
 _LOG_ERFC = (-1.6279086, -0.9184164, -0.1484816, 0.028253641, -7.745734e-4, -1.4894827e-3, 4.4552263e-4, -4.536073e-5)
 _MAX_EXPONENT = 126  # Beyond it, a number or its reciprocal is subnormal.
@@ -38,6 +38,8 @@ def _approximated(expr: Expr) -> Expr:
         return select(expr.args[0], *map(_approximated, expr.args[1:]))
     if expr.dtype != "f32" or expr.op not in _SMOOTH or expr.data == QUICK:
         return expr
+    if expr.op == "exp":  # A softmax's scores must keep the very bits that their maximum was taken of.
+        return _quick("exp", *expr.args)
     args = [_approximated(arg) for arg in expr.args]
     if _divides_by_number(expr):
         return _times_reciprocal(*args)
