@@ -63,8 +63,7 @@ class CandidateGrower:
                     yield Candidate(growing.members, placement)
                 if len(growing.members) < self._max_primitives and root.output not in self._tied:
                     larger += self._grow(growing, placement)
-            # Where branches multiply, the sets that leave the least in memory go on.
-            larger.sort(key=lambda each: (len(each.recomputed) + len(each.outputs), -each.members[0].output.size))
+            larger.sort(key=_promise)
             level = larger[: max(_MAX_PER_ROOT - count, _MAX_PER_ROOT // 4) // 2]
 
     def _is_complete(self, placement: Placement) -> bool:
@@ -120,6 +119,12 @@ class CandidateGrower:
             seen |= outside
             pending += outside
         return False
+
+
+def _promise(growing: _Growing) -> tuple[int, int, int]:
+    """Where branches multiply, the sets go on that leave the least in memory, and then those with least to multiply."""
+    products = sum(each.work for each in growing.members if each.contraction)
+    return len(growing.recomputed) + len(growing.outputs), -growing.members[0].output.size, products
 
 
 def _is_worth_recomputing(primitive: Primitive) -> bool:
