@@ -66,6 +66,9 @@ class Assorted(nn.Module):
             functional.group_norm(x, 2, x[0, :, 0, 0], x[0, :, 1, 0]),
             functional.instance_norm(x),
             x.var(-1),
+            *(x.cumsum(1), (x > 0).cumsum(-1), bias.cumsum(0)),
+            *(x.argmax(2), x.round().argmin(-1, keepdim=True), x.int().argmax(), x.sqrt().argmax(1), bias.argmin(0)),
+            functional.adaptive_avg_pool2d(x, (3, 4)),
             functional.interpolate(x, scale_factor=2),
             functional.interpolate(functional.pad(x, (1, 1, 2, 2), "reflect"), scale_factor=2, mode="bilinear"),
         )

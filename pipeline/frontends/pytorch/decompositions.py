@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ aten = torch.ops.aten
 _OWN: dict[Any, Callable[..., Any]] = {}
 # Left whole, because their core forms also compute indices, or gather through tables.
 _KEPT = (aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool3d.default)
-# Core ops that the importer refuses, the first two only with a scale factor. PyTorch has forms of them that gather.
-_RESAMPLING = (aten.upsample_bilinear2d, aten.upsample_nearest2d, aten.grid_sampler_2d)
+# Core ops that the importer refuses for some arguments, or makes a loop of. PyTorch has forms of them that gather.
+_RESAMPLING = (aten.upsample_bilinear2d, aten.upsample_nearest2d, aten.grid_sampler_2d, aten._adaptive_avg_pool2d)
+_MAX_SCAN_TERMS = 1 << 22
 
 
 def decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
@@ -75,6 +77,36 @@ def _squeeze(x: Tensor, dims: Sequence[int]) -> Tensor:
     """The importer lacks it, and `nn.MultiheadAttention`, recurrent layers and 1-D pools all come to it."""
     dropped = {each % max(x.ndim, 1) for each in dims}
     return x.view([size for axis, size in enumerate(x.shape) if size != 1 or axis not in dropped])
+
+
+def _positions(x: Tensor, dim: int) -> Tensor:
+    return torch.arange(x.size(dim), device=x.device).view([-1] + [1] * (x.ndim - 1 - dim % x.ndim))
+
+
+@_replaces(aten.cumsum.default)
+def _running_sum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
+    """A short one, as of a mask for its tokens' positions, is a plain sum for each element. A long one stays a scan."""
+    if not x.ndim or not 0 < x.numel() * x.size(dim) <= _MAX_SCAN_TERMS:
+        return NotImplemented
+    dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
+    terms = x.to(dtype).unsqueeze(dim % x.ndim)
+    is_earlier = _positions(terms, dim % x.ndim + 1) <= _positions(x, dim).unsqueeze(1)
+    return (
+        torch.where(is_earlier, _widened(terms) if dtype.is_floating_point else terms, 0)
+        .sum(dim % x.ndim + 1)
+        .to(dtype)
+    )
+
+
+def _place_of(extreme: Callable[..., Tensor], x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The first that holds the extreme. A NaN beats every number, which the importer's own form overlooks."""
+    if dim is None or not x.ndim:
+        return _place_of(extreme, x.flatten(), 0).view([1] * x.ndim * keepdim)
+    wins = (x == extreme(x, dim, keepdim=True)) | x.isnan()
+    return torch.where(wins, _positions(x, dim), x.size(dim)).amin(dim, keepdim)
+
+
+_OWN |= {aten.argmax.default: partial(_place_of, torch.amax), aten.argmin.default: partial(_place_of, torch.amin)}
 
 
 @_replaces(aten._softmax.default)
