@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from korch.dialects.expr import clamp, points
+from korch.dialects.expr import as_index, clamp, points
 from korch.dialects.kernel import Kernel
 from korch.passes.codegen.cpu import LAUNCH_US, VectorGenerator
 from korch.passes.codegen.cpu.dealing import Deal
 from korch.passes.codegen.cpu.emitter import Emitter
 from korch.passes.codegen.cpu.executable import Partition, bind_buffers, print_block, workgroup_index, wrap_executable
+from korch.passes.codegen.cpu.nests import Share
 from korch.passes.codegen.cpu.schedule import SCRATCH_BYTES
 from korch.passes.codegen.generator import Config
 from korch.passes.codegen.group import GroupGenerator, members_of
@@ -75,6 +76,5 @@ class VectorGroupGenerator(GroupGenerator):
 
 def _scratch_bytes(partition: Partition) -> int:
     """IREE adds up the members' scratch, though only one is in use at a time."""
-    rows = points(partition.plan.shared[0])
-    units = math.ceil(math.ceil(rows / partition.unit) / partition.row_blocks)
-    return min(rows, units * partition.unit) * partition.plan.scratch_row_bytes
+    rows = Share(as_index(0), partition.row_blocks, points(partition.plan.shared[0]), partition.unit)
+    return rows.longest * partition.plan.scratch_row_bytes
