@@ -13,7 +13,7 @@ from cuda_interpreter import interpret
 from cuda_kernels import EXAMPLES, FORMS, attention, elementwise
 
 from korch.dialects.evaluate import evaluate
-from korch.dialects.scalar import all_of, apply, const, within
+from korch.dialects.scalar import all_of, apply, const, load, within
 from korch.dialects.scalar_ops import CASTS, COMBINERS, PREDICATES, SCALAR_OPS
 from korch.passes.codegen.cuda.generator import TritonGenerator
 from korch.passes.codegen.cuda.nest import nest_of
@@ -129,6 +129,15 @@ def test_every_combiner_reduces_a_ragged_row(combiner, count):
     x = build.input(3, count)
     kernel = build.kernel(build.total((3,), [count], lambda i, r: cuda_kernels.at(x, i, r), combiner))
     assert_right(kernel, smallest_tiles(kernel))
+
+
+def test_a_loop_stays_inside_the_one_that_only_its_mask_depends_on():
+    build = cuda_kernels.Builder()
+    x = build.input(2, 3, 44)
+    sums = build.total((2, 3), [44], lambda b, i, r: cuda_kernels.at(x, b, i, r))
+    peaks = build.total((3,), [3, 2], lambda i, copy, b: cuda_kernels.at(sums, b, i), "maximumf")
+    kernel = build.kernel(build.define((2, 3), lambda b, i: apply("subf", load(sums, (b, i)), load(peaks, (i,)))))
+    assert_right(kernel, {"rows": 1, "columns": 4, "warps": 1})
 
 
 def test_a_softmax_is_estimated_whether_its_sum_comes_before_its_contraction_or_after():

@@ -72,7 +72,9 @@ class Indices:
         return joint_shape(self._values[variable].shape for index in indices for variable in index.vars)
 
     def scope_of(self, indices: Iterable[Expr]) -> Scope:
-        return self._source.scope_of(self._values[variable] for index in indices for variable in index.vars)
+        """Where an access at these indices can be. Its mask may depend on a loop that they have cancelled out."""
+        parts = [part for index in indices for part in (index, *self.live_lanes(index))]
+        return self._source.scope_of(self._values[variable] for part in parts for variable in part.vars)
 
     def live_lanes(self, offset: Expr) -> list[Expr]:
         """The conditions under which an offset is that of a real element."""
