@@ -17,6 +17,15 @@ from korch.pipeline.check.kernel import find_fault, make_inputs
 
 SMALL_GPU, H100 = Target("cuda", "sm_90", 2, "tf32"), Target("cuda", "sm_90", 132, "f16")
 CONFIG = {"rows": 64, "columns": 64, "depth": 64, "stages": 3, "warps": 4, "together": 1}
+
+
+def scaled_then_linear():
+    build = kernels.Builder("f16")
+    x, scales = build.input(74, 192), build.input(74, dtype="f32")
+    scaled = build.define(x.shape, lambda i, j: kernels.mul(kernels.at(x, i, j), kernels.at(scales, i)))
+    return build.kernel(build.linear(scaled, 128))
+
+
 # Each with how many of its operands are boxes of a matrix.
 EXAMPLES = {
     "ragged": (lambda: kernels.linear("f16", 200, 136, 200), 2),
@@ -27,6 +36,7 @@ EXAMPLES = {
     "statistics of channels": (lambda: kernels.block_statistics("f16", 3, 60, 64, 128), 2),
     "statistics of tiles": (lambda: kernels.tile_statistics("f16", 100, 3, 64, 128), 2),
     "computed operand": (lambda: kernels.norm_then_linear("f16", 130, 128, 128), 1),
+    "computed on each load": (scaled_then_linear, 1),
     "transposed operands": (lambda: kernels.batched("f16", 3, 64, 64, 72), 0),
 }
 
@@ -47,6 +57,7 @@ def test_a_large_matmul_loads_only_by_tma_and_does_not_spill(tmp_path):
     ptx = generator.compile(kernel, config).ptx
     assert generator.programs(kernel, config) in (132, 264)
     assert "cp.async.bulk.tensor" in ptx and "wgmma" in ptx and "cp.async.cg" not in ptx
+    assert "flatten=True" in generator.source(kernel, config)
     assert spilled_bytes(ptx, "sm_90a", tmp_path) == 0
 
 

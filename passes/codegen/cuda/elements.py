@@ -33,6 +33,7 @@ class Elements:
         self._shared = nest.producers.keys() - nest.private
         self._reduce = reduce
         self._known: dict[_Key, Value] = {}
+        self.loaded: set[Value] = set()  # The values that are just as they lie in memory.
         self._zero_outside: dict[Value, frozenset[Expr]] = {}
 
     def value(self, expr: Expr, places: Places, guards: Guards = ()) -> Value:
@@ -133,6 +134,7 @@ class Elements:
         text = f"tl.load({pointers}, {mask}, 0)" if mask else f"tl.load({pointers})"
         value = self._source.let(text + " != 0" * (access.dtype == "i1"), *filter(None, [pointers, mask]))
         self._zero_outside[value] = frozenset(conditions)
+        self.loaded.add(value)
         return value
 
     def offset(self, access: Expr, places: Places, guards: Guards = ()) -> Expr:

@@ -69,15 +69,19 @@ class _Emitter:
         self.combiners: dict[str, str] = {}  # The functions that the body calls, by name.
         self._dots = {stage.reduction: stage for stage in self._nest.dots}
         self._program_id = program_id
+        self._has_computed_operand = False
 
     def body(self) -> list[str]:
         tiling, program = self._tiling, self._source.let(self._program_id)
         if tiling.programs == tiling.tiles:
             self._write_tile(self._indices.variable(program, 0, tiling.tiles - 1), self._source.root)
-        else:  # Triton joins this loop with the dot's, so that its loads run ahead into the next tile.
-            over = f"tl.range({program}, {tiling.tiles}, {tiling.programs}, flatten=True)"
-            with self._source.loop(tiling.tiles, self._source.root, over) as loop:
+        else:
+            with self._source.loop(tiling.tiles, self._source.root) as loop:
                 self._write_tile(self._indices.step(loop), loop.body)
+                # Joined with the dot's loop, this one loads ahead into the next tile. But where an operand comes from
+                # registers, Triton 3.6 then reads the last tile's sums without waiting for them.
+                joined = not self._has_computed_operand
+                loop.over = f"tl.range({program}, {tiling.tiles}, {tiling.programs}, flatten={joined})"
         return self._source.root.lines
 
     def _write_tile(self, number: Expr, scope: Scope) -> None:
@@ -225,7 +229,9 @@ class _Emitter:
             offset = self._elements.offset(operand, places)
             if box := load_box(self._source, self._indices, operand.data, offset, step):
                 return box
-        return self._elements.guarded(operand, places, [step.live], const(0, operand.dtype))
+        value = self._elements.guarded(operand, places, [step.live], const(0, operand.dtype))
+        self._has_computed_operand |= value not in self._elements.loaded or 1 in value.shape
+        return value
 
     def _multiply_add(self, stage: Stage, places: Places, loop: Loop, by_row: Value, total: Value) -> Value:
         dot, depth = self._nest.dots[stage], self._tiling.depth_of(stage)

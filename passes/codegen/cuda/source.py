@@ -63,18 +63,18 @@ class Source:
 
     @contextmanager
     def loop(self, steps: int, parent: Scope, over: str = "") -> Iterator[Loop]:
-        """Only the steps that `over` gives are run, if there is one."""
-        loop = Loop(self, steps, parent)
+        loop = Loop(self, steps, parent, over or f"range({steps})")
         yield loop
         if steps > 1:
-            parent.lines.append(f"for {loop.counter} in {over or f'range({steps})'}:")
+            parent.lines.append(f"for {loop.counter} in {loop.over}:")
             parent.lines += [f"    {line}" for line in loop.body.lines]
 
 
 class Loop:
     """A loop under construction. One of a single step leaves no trace in the text."""
 
-    def __init__(self, source: Source, steps: int, parent: Scope) -> None:
+    def __init__(self, source: Source, steps: int, parent: Scope, over: str) -> None:
+        self.over = over  # The steps that are run, as text.
         self._source = source
         self._parent = parent
         self.steps = steps
