@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from korch.dialects.expr import Expr, axes_of, points, walk
-from korch.dialects.scalar import load, loads, substitute
-from korch.dialects.tensor import INDEX, Tensor
+from korch.dialects.scalar import load, loads, substitute, unwidened
+from korch.dialects.tensor import INDEX, NARROW_FLOATS, Tensor
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,12 @@ class Contraction:
     m: tuple[Expr, ...]
     n: tuple[Expr, ...]
     k: tuple[Expr, ...]
+
+    @property
+    def narrow_type(self) -> str | None:
+        """f16 or bf16, if both operands are widened from it, as in a half-precision model."""
+        left, right = (unwidened(side).dtype for side in (self.left, self.right))
+        return left if left == right and left in NARROW_FLOATS else None
 
 
 def reads_only_constants(expr: Expr) -> bool:

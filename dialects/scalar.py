@@ -128,6 +128,11 @@ def convert(value: Expr, dtype: str, *, implied: bool = False) -> Expr:
     return apply("truncf", value, dtype=dtype, data=IMPLIED if implied else None)
 
 
+def rounded(value: Expr, dtype: str | None) -> Expr:
+    """The nearest value of `dtype`, if there is one, still in its own type."""
+    return convert(convert(value, dtype), value.dtype) if dtype else value
+
+
 def unwidened(value: Expr) -> Expr:
     return value.args[0] if value.op == "extf" else value
 

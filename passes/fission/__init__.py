@@ -29,7 +29,6 @@ class Fission(Pass):
                 op.attributes[LEFT_TO_IREE] = ir.StringAttr.get(reason)
             normalize(graph)
             # Merging can reveal a shredded pad, and mending that leaves its operand with a single reader.
-            for _ in range(2 * self.merge):
-                merge_chains(graph)
+            while self.merge and merge_chains(graph):
                 normalize(graph)
             write_graph(graph)

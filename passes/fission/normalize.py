@@ -7,7 +7,7 @@ from functools import cache
 from korch.dialects.expr import Expr, axes_of, extents, flatten, var, walk
 from korch.dialects.graph import Graph
 from korch.dialects.primitive import Primitive, reads_only_constants
-from korch.dialects.scalar import const, load, offset_of, reduce, replace_loads, substitute
+from korch.dialects.scalar import const, convert, load, offset_of, reduce, replace_loads, substitute
 from korch.dialects.tensor import Tensor
 from korch.passes.fission.closed_forms import as_one_load, with_bands, with_closed_forms
 
@@ -16,7 +16,7 @@ Reader = Callable[[Sequence[Expr]], Expr]
 
 def normalize(graph: Graph) -> None:
     """Each primitive becomes a view of one in normal form, and its readers look through the view."""
-    constants = cache(graph.value_of)
+    constants, results = cache(graph.value_of), set(graph.results)
     views: dict[Tensor, Reader] = {}
     known: dict[tuple[Expr, tuple[int, ...]], Tensor] = {}
     for source in graph.sources:
@@ -30,23 +30,26 @@ def normalize(graph: Graph) -> None:
             primitive = replace(primitive, body=with_bands(body, constants))
         if mended := as_one_load(primitive):
             primitive = replace(primitive, body=mended)
-        if not primitive.is_view and not _only_widens(primitive):
-            shape, body, indices = _on_finest_axes(primitive)
+        stored = _before_widening(primitive, primitive.output in results)
+        if not stored.is_view:
+            shape, body, indices = _on_finest_axes(stored)
             if (body, shape) not in known:
                 known[body, shape] = graph.define(shape, body, primitive.origins)
             tensor = known[body, shape]
             is_number = tensor.constant and not shape
             value = const(constants(tensor).item(), tensor.dtype) if is_number else load(tensor, indices)
-            primitive = replace(primitive, body=value)
+            primitive = replace(primitive, body=convert(value, primitive.body.dtype))
         views[primitive.output] = primitive.at
         graph.producers[primitive.output] = [primitive]
     graph.sinks = [replace(sink, tensor=_stored(graph, sink.tensor)) for sink in graph.sinks]
 
 
-def _only_widens(primitive: Primitive) -> bool:
-    """Its readers do better to load the narrow values, which tensor cores take as they are."""
-    is_cast = primitive.body.op == "extf" and not primitive.output.constant
-    return is_cast and replace(primitive, body=primitive.body.args[0]).is_view
+def _before_widening(primitive: Primitive, is_result: bool) -> Primitive:
+    """Readers do better to load narrow values that were only moved: tensor cores take them as they are."""
+    if primitive.body.op != "extf" or primitive.output.constant:
+        return primitive
+    narrow = replace(primitive, body=primitive.body.args[0])
+    return narrow if narrow.is_view or (narrow.kind == "layout" and not is_result) else primitive
 
 
 def _stored(graph: Graph, tensor: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from korch.dialects.expr import Expr, axes_of, extents
 from korch.dialects.graph import Graph
-from korch.dialects.primitive import Primitive
-from korch.dialects.scalar import apply, load, loads, reduce, replace_loads, substitute
+from korch.dialects.primitive import Contraction, Primitive
+from korch.dialects.scalar import apply, convert, load, loads, rebuild, reduce, replace_loads, substitute
 from korch.dialects.tensor import Tensor
 from korch.passes.rule_table import RuleTable
 from korch.passes.target import Target
@@ -23,6 +23,8 @@ class Rewriter:
 
     def store(self, value: Expr, variables: Iterable[Expr]) -> Expr:
         """Make a tensor of `value`, with an axis for each of `variables` that it uses. Gives the load of it."""
+        if value.op == "extf":
+            return convert(self.store(value.args[0], variables), value.dtype)
         used = [variable for variable in variables if variable in value.vars]
         assert value.vars == set(used), f"{value} has variables beside {used}"
         shape = extents(used)
@@ -44,6 +46,21 @@ class Rewriter:
         """`value` with the body of its `operand` in place of the loads, unless that is a reduction."""
         producer = self.operand(value)
         return replace_loads(value, {producer.output: producer.at}) if producer and not producer.reduced else None
+
+    def left_operand(self, product: Contraction) -> Expr:
+        """`look_through` for a contraction, less the roundings that a half-precision model has after each step."""
+        left = self.look_through(product.left) or product.left
+        return _unrounded(left, product.k) if product.narrow_type else left
+
+
+def _unrounded(value: Expr, summed: Sequence[Expr]) -> Expr:
+    """Only along the arithmetic that leads to the sum. Elsewhere a rounding may decide an index or a branch."""
+    if value.vars.isdisjoint(summed):
+        return value
+    if value.op == "extf" and value.args[0].op == "truncf" and value.args[0].args[0].dtype == value.dtype:
+        return _unrounded(value.args[0].args[0], summed)
+    is_arithmetic = value.op in ("addf", "subf", "mulf", "divf")
+    return rebuild(value, [_unrounded(arg, summed) for arg in value.args]) if is_arithmetic else value
 
 
 # A rule gives another body for a primitive, or None. It is asked about its own new primitives too.

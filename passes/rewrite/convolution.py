@@ -11,7 +11,7 @@ import numpy as np
 from korch.dialects.evaluate import Evaluator, grid
 from korch.dialects.expr import Expr, as_index, maximum, points, var, walk
 from korch.dialects.primitive import Contraction, Primitive, reads_only_constants
-from korch.dialects.scalar import all_of, apply, const, reduce, select, substitute, within
+from korch.dialects.scalar import all_of, apply, const, reduce, rounded, select, substitute, within
 from korch.dialects.tensor import NARROW_FLOATS
 from korch.passes.rewrite.builder import Rewriter, in_memory_order
 from korch.passes.rewrite.linear import with_weights
@@ -183,7 +183,7 @@ def fold_upsampling(build: Rewriter, primitive: Primitive) -> Expr | None:
     channels, others = _others(product.k, windows), _others(product.m, windows)
     small = build.store(image, in_memory_order(image, [*others, *coarse_sources, *channels]))
     gathered = reduce("addf", select(all_of(hits), product.right, const(0, image.dtype)), [w.tap for w in windows])
-    weights = build.store(gathered, [*rows[1::2], *taps, *channels, *product.n])
+    weights = rounded(build.store(gathered, [*rows[1::2], *taps, *channels, *product.n]), product.narrow_type)
     total = build.contract(substitute(small, reading), weights, [*taps, *channels], [*others, *rows, *product.n])
     return substitute(total, writing)
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 from korch.dialects.errors import Unsupported
 from korch.dialects.expr import Expr, axes_of, points, var, walk
 from korch.dialects.primitive import Contraction, Primitive, reads_only_constants
-from korch.dialects.scalar import apply, is_const, load, loads, rebuild, substitute, unwidened
+from korch.dialects.scalar import apply, is_const, load, loads, rebuild, rounded, substitute, unwidened
 from korch.passes.rewrite.builder import Rewriter
 
 _MAX_PIECES = 8
@@ -88,7 +88,7 @@ def contract_before_resize(build: Rewriter, primitive: Primitive) -> Expr | None
             small, {pixel: access.args[position] for position, pixel in pixels.items() if pixel.op == "var"}
         )
 
-    for left in filter(None, (product.left, build.look_through(product.left))):
+    for left in (product.left, build.left_operand(product)):
         try:
             return _pushed_in(left, product, at_low_resolution)
         except Unsupported:
@@ -101,13 +101,13 @@ def merge_in_a_row(build: Rewriter, primitive: Primitive) -> Expr | None:
     product = with_weights(primitive)
     if not product or product.batch:
         return None
-    left = build.look_through(product.left) or product.left
+    left = build.left_operand(product)
     terms = left.args if left.op == "addf" else (left,)
     biases = [term for term in terms if reads_only_constants(term) and term.vars <= set(product.k)]
     accesses = [term for term in terms if term.op == "load" and not term.data.constant]
     producer = build.graph.producer(accesses[0].data) if len(accesses) == 1 == len(terms) - len(biases) else None
     inner = producer and with_weights(producer)
-    if not producer or not inner or inner.batch:
+    if not producer or not inner or inner.batch or product.narrow_type not in (None, inner.narrow_type):
         return None
     first = axes_of((variable.extent for variable in inner.k), "first")
     values = dict(zip(inner.k, first)) | dict(zip(producer.axes, accesses[0].args))
@@ -116,7 +116,7 @@ def merge_in_a_row(build: Rewriter, primitive: Primitive) -> Expr | None:
     if not is_separable or points(first) * primitive.output.size >= producer.work + primitive.work:
         return None
     merged = build.contract(weights, product.right, product.k, [*first, *product.n])
-    total = build.contract(operand, merged, first, primitive.axes)
+    total = build.contract(operand, rounded(merged, product.narrow_type), first, primitive.axes)
     return apply("addf", total, build.contract(biases[0], product.right, product.k, product.n)) if biases else total
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from korch.dialects.expr import Expr, points, walk
 from korch.dialects.primitive import Contraction, Primitive, reads_only_constants
-from korch.dialects.scalar import apply, const, convert, reduce
+from korch.dialects.scalar import apply, const, reduce, rounded, unwidened
 from korch.dialects.tensor import NARROW_FLOATS
 from korch.passes.rewrite.builder import Rewriter
 from korch.passes.rewrite.linear import with_weights
@@ -85,22 +85,25 @@ def scale_afterwards(build: Rewriter, primitive: Primitive) -> Expr | None:
     # A CPU's dispatch is cheap, and its norm finds the rows in the cache.
     if not product or product.batch or build.target.backend != "cuda":
         return None
-    scaled = _peel(build.look_through(product.left) or product.left, product)
-    if scaled.core.op not in ("load", "subf") or not any(_is_deviation(build, each) for _, each in scaled.by_row):
+    scaled = _peel(build.left_operand(product), product)
+    if scaled.core.op not in ("load", "extf", "subf") or not any(
+        _is_deviation(build, each) for _, each in scaled.by_row
+    ):
         return None
     centred = _centred(build, scaled.core, product.k)
-    is_narrow = build.target.precision in NARROW_FLOATS
-    if is_narrow and build.operand(centred[0] if centred else scaled.core) is None:
-        return None  # A model's input may lie outside the narrow type's range until it is scaled.
+    unscaled = centred[0] if centred else scaled.core
+    narrow = product.narrow_type or (build.target.precision if build.target.precision in NARROW_FLOATS else None)
+    is_narrowed_later = not product.narrow_type and build.operand(unscaled) is not None
+    if narrow and unwidened(unscaled).dtype != narrow and not is_narrowed_later:
+        return None  # A model's input, or what it keeps in f32, may be outside the narrow range until it is scaled.
 
     weights = product.right
     for gain in scaled.gains:
         weights = apply("mulf", weights, gain)
-    weights = build.store(weights, [*product.k, *product.n])
-    if centred and is_narrow:
+    weights = build.store(rounded(weights, product.narrow_type), [*product.k, *product.n])
+    if centred and narrow:
         # The mean cancels only against the sums of the very weights that were multiplied.
-        rounded = convert(convert(weights, build.target.precision), weights.dtype)
-        sums = build.store(reduce("addf", rounded, product.k), product.n)
+        sums = build.store(reduce("addf", rounded(weights, narrow), product.k), product.n)
         raw = build.contract(centred[0], weights, product.k, primitive.axes)
         total = apply("subf", raw, apply("mulf", centred[1], sums))
     else:
