@@ -6,6 +6,7 @@ from iree.compiler import ir
 
 from korch.dialects.errors import Unsupported
 from korch.dialects.expr import UNBOUNDED, Expr, as_index, maximum, minimum
+from korch.dialects.formulas import FORMULAS
 from korch.dialects.scalar import apply, const, convert, within
 from korch.dialects.scalar_ops import CASTS, PREDICATES, SCALAR_OPS
 from korch.dialects.tensor import INDEX, NARROW_FLOATS, NUMPY_TYPES, is_float
@@ -74,7 +75,7 @@ class BodyReader:
         if op.name == "tensor.extract":
             return self._access(op.operands[0], [self(index) for index in list(op.operands)[1:]])
         dialect, _, name = op.name.partition(".")
-        is_known = (name in SCALAR_OPS and name != "bitcast") or name in PREDICATES or name == "fpowi"
+        is_known = (name in SCALAR_OPS and name != "bitcast") or name in (*PREDICATES, *FORMULAS, "fpowi")
         if op.name != "affine.apply" and not (dialect in ("arith", "math") and is_known):
             raise Unsupported(f"there is no rule for '{op.name}'")
         args = [self(operand) for operand in op.operands]
@@ -95,6 +96,8 @@ class BodyReader:
 
 
 def _arithmetic(name: str, args: Sequence[Expr], dtype: str, predicate: str | None) -> Expr:
+    if name in FORMULAS:
+        return FORMULAS[name](*args)
     if name == "fma":
         return apply("addf", apply("mulf", args[0], args[1]), args[2])
     if name in ("fpowi", "powf"):

@@ -97,6 +97,16 @@ def _simplified(op: str, args: Sequence[Expr], dtype: str) -> Expr | None:
     return None
 
 
+def calc(op: str, *operands: Expr | float, data: str | None = None) -> Expr:
+    """A scalar op whose plain numbers take the type of the other operands."""
+    dtype = next(each.dtype for each in operands if isinstance(each, Expr))
+    return apply(op, *(each if isinstance(each, Expr) else const(each, dtype) for each in operands), data=data)
+
+
+def holds(left: Expr, predicate: str, right: Expr | float) -> Expr:
+    return calc("cmpf", left, right, data=predicate)
+
+
 def select(condition: Expr, chosen: Expr, other: Expr) -> Expr:
     return apply("select", condition, chosen, other)
 

@@ -118,6 +118,7 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     **{name: ScalarOp("math", function, 18) for name, function in _COSTLY_MATH.items()},
     "fma": ScalarOp("math", lambda x, y, z: x.astype(np.float64) * y + z),
     "divf": ScalarOp("arith", np.divide, 6),
+    "remf": ScalarOp("arith", np.fmod, 150),
     "sqrt": ScalarOp("math", np.sqrt, 8),
     "rsqrt": ScalarOp("math", lambda x: 1 / np.sqrt(x), 14),
 }

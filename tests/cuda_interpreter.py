@@ -53,7 +53,7 @@ def _libdevice():
 
         return call
 
-    aliases = {"roundeven": "rint", "powf": "pow"}
+    aliases = {"roundeven": "rint", "powf": "pow", "remf": "fmod"}
     return SimpleNamespace(**{aliases.get(name, name): wrap(op.function) for name, op in SCALAR_OPS.items()})
 
 

@@ -84,7 +84,6 @@ def exponentials_that_overflow(rng):
         logs = LogSoftmax(x)
         soft = Softplus(x)
         mish = Mish(x)
-        arc = Asinh(x)
     """
     wide, soft = double(x), np.logaddexp(double(x), 0)
     answers = {
@@ -92,7 +91,6 @@ def exponentials_that_overflow(rng):
         "logs": special.log_softmax(wide, 1),
         "soft": soft,
         "mish": wide * np.tanh(soft),
-        "arc": np.arcsinh(wide),
     }
     return Case(nodes, {"x": x}, {name: single(y) for name, y in answers.items()}, {"last": [1]}, 2e-5, 1e-30)
 

@@ -1,11 +1,14 @@
 """Each `math` op of our CPU kernels over its whole range, and accesses that are far away or out of bounds."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from bare_kernels import compile_together, elementwise, kernel_of
 
 from korch.dialects.errors import Unsupported
 from korch.dialects.expr import axes_of
+from korch.dialects.formulas import FORMULAS
 from korch.dialects.scalar import apply, convert, load, reduce
 from korch.dialects.scalar_ops import SCALAR_OPS
 from korch.dialects.tensor import NUMPY_TYPES, Tensor
@@ -14,7 +17,8 @@ from korch.passes.target import Target
 from korch.pipeline import hal
 
 OPS = [name for name, op in SCALAR_OPS.items() if op.dialect == "math" and op.cost > 1]
-CASES = [(op, dtype) for op in OPS for dtype in ("f32", "f64")]
+CASES = [*((op, dtype) for op in (*OPS, *FORMULAS) for dtype in ("f32", "f64")), ("remf", "f32")]
+BINARY = ("powf", "atan2", "remf")
 COUNT, EPSILONS = 4099, 8
 SPECIAL = [0, -0.0, 0.5, -0.5, 1, -1, 2, -2, 3, -3, 2.5, 2**24, np.pi, np.pi / 2, np.inf, -np.inf, np.nan]
 ROWS, COLUMNS = 2**16 + 2, 2**16  # More than 2 ** 32 elements.
@@ -23,7 +27,7 @@ ROWS, COLUMNS = 2**16 + 2, 2**16  # More than 2 ** 32 elements.
 @pytest.fixture(scope="module")
 def compiled():
     kernels = {
-        f"{op}_{dtype}": elementwise(lambda *xs, op=op: apply(op, *xs), COUNT, *[dtype] * (1 + (op == "powf")))
+        f"{op}_{dtype}": elementwise(FORMULAS.get(op, partial(apply, op)), COUNT, *[dtype] * (1 + (op in BINARY)))
         for op, dtype in CASES
     }
     for dtype in ("f16", "bf16"):
@@ -50,14 +54,15 @@ def operands(dtype):
 
 @pytest.mark.parametrize(("op", "dtype"), CASES)
 def test_math_ops_are_right_to_a_few_roundings(compiled, op, dtype):
-    arrays, info = operands(NUMPY_TYPES[dtype])[: 1 + (op == "powf")], np.finfo(NUMPY_TYPES[dtype])
-    found = compiled[f"{op}_{dtype}"](*arrays)
+    arrays, info = operands(NUMPY_TYPES[dtype])[: 1 + (op in BINARY)], np.finfo(NUMPY_TYPES[dtype])
+    found = compiled[f"{op}_{dtype}"](*arrays[:: -1 if op == "atan2" else 1])  # Inputs are in the order of first use.
     with np.errstate(all="ignore"):
-        exact = SCALAR_OPS[op].function(*(each.astype(np.float64) for each in arrays))
+        meaning = getattr(np, op) if op in FORMULAS else SCALAR_OPS[op].function
+        exact = meaning(*(each.astype(np.float64) for each in arrays))
         if op in ("sin", "cos", "tan") and dtype == "f64":
             exact[np.abs(arrays[0]) > 2**48] = np.nan
         # These round an exponent before they raise it.
-        growth = np.nan_to_num(np.abs(np.log(np.abs(exact))), posinf=0) * (op in ("powf", "exp2", "erfc"))
+        growth = np.nan_to_num(np.abs(np.log(np.abs(exact))), posinf=0) * (op in ("powf", "exp2", "erfc", "cbrt"))
         allowed = (EPSILONS + 2 * growth) * float(info.eps) * np.abs(exact) + 4 * float(info.tiny)
         is_same = (found == exact.astype(found.dtype)) | (np.isnan(found) & np.isnan(exact))
         wrong = ~(is_same | (np.isfinite(exact) & (np.abs(found - exact) <= allowed)))

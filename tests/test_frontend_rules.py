@@ -88,6 +88,11 @@ def test_a_nan_in_a_column_reaches_one_pixel(attributes, count):
     assert_like_onnxruntime(node, x=with_a_nan(2, 12, count), image=[7, 7], block=[3, 2])
 
 
+def test_a_nan_does_not_equal_itself():
+    nodes = "a = Equal(x, x)\nb = GreaterOrEqual(x, x)\nboth = Or(a, b)\ny = Cast<to=1>(both)"
+    assert_like_onnxruntime(nodes, x=with_a_nan(5))
+
+
 def test_a_remainder_of_float64_is_refused_by_name():
     with pytest.raises(KorchError, match=r"Mod.*no remainder of float64"):
         load_model(make_model("y = Mod<fmod=1>(x, x)", {"x": np.ones(3)}, ("y",), {}, 20))

@@ -6,6 +6,7 @@ from typing import ClassVar
 from iree.compiler import ir
 
 from korch.dialects.errors import Unsupported
+from korch.dialects.formulas import FORMULAS
 from korch.dialects.kernel import Kernel
 from korch.dialects.primitive_text import primitive_text
 from korch.dialects.tensor import NARROW_FLOATS
@@ -15,8 +16,8 @@ from korch.passes.codegen.workload import workload
 
 # Per microsecond: arithmetic operations and bytes, and then the launch in microseconds.
 _SPEEDS = {"cpu": (8e3, 5e3, 10.0), "cuda": (5e3, 2e3, 5.0)}
-# IREE's are wrong for negative bases and for large angles, which a check's inputs may not reach.
-_UNTRUSTED_OPS = frozenset(("powf", "sin", "cos", "tan"))
+# IREE's are wrong for negative bases, large angles or other values that a check's inputs may not reach.
+_UNTRUSTED_OPS = frozenset(("powf", "sin", "cos", "tan", "remf", *FORMULAS))
 
 
 def has_untrusted_op(module: ir.Operation) -> bool:

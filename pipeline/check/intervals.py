@@ -143,6 +143,9 @@ def _escapes_corners(expr: Expr, operands: Sequence[Interval]) -> np.ndarray | b
             return (last.low <= 0) & (last.high >= 0)
         case "powf" if not (first.is_exact and last.is_exact):
             return (first.low < 0) & ((first.high >= 0) | (last.low != last.high))
+        case "remf" if not (first.is_exact and last.is_exact):
+            quotients = _hull([np.trunc(x / y) for x in first.ends for y in last.ends])
+            return quotients.low != quotients.high
         case "tan" if not first.is_exact:
             return np.floor(first.low / np.pi + 0.5) != np.floor(first.high / np.pi + 0.5)
         case "sin" | "cos" if not first.is_exact:

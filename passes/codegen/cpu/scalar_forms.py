@@ -3,7 +3,7 @@
 import math
 
 from korch.dialects.expr import Expr
-from korch.dialects.scalar import apply, const, is_const, polynomial, select, transform
+from korch.dialects.scalar import apply, calc, const, is_const, polynomial, select, transform
 from korch.dialects.scalar_ops import identity
 from korch.passes.codegen.cpu.mended_math import mended
 
@@ -31,7 +31,7 @@ def _replacement(expr: Expr) -> Expr | None:
     if expr.op == "addf":
         for product, other in (expr.args, expr.args[::-1]):
             if product.op == "mulf" and _is_power_of_two(product.args[1]):  # The product is exact either way.
-                return _fma(*product.args, other)
+                return calc("fma", *product.args, other)
     return mended(expr)
 
 
@@ -49,17 +49,13 @@ def _clamped(value: Expr, low: float, high: float) -> Expr:
     return _limited(_limited(value, "ugt", low), "ult", high)
 
 
-def _fma(*operands: Expr | float) -> Expr:
-    return apply("fma", *(each if isinstance(each, Expr) else const(each, "f32") for each in operands))
-
-
 def _exp(x: Expr) -> Expr:
     """`2 * exp(r) * 2 ** (n - 1)`. So scaled, the ends of the exponent's range give 0 and infinity by themselves."""
     sign, x = (-1, x.args[0]) if x.op == "negf" else (1, x)
     x = _clamped(x, *sorted((-87.5 * sign, 89.0 * sign)))
-    biased = _fma(x, sign / math.log(2), _ROUNDER + 126)
+    biased = calc("fma", x, sign / math.log(2), _ROUNDER + 126)
     n = apply("subf", biased, const(_ROUNDER + 126, "f32"))
-    r = _fma(n, -sign * math.log(2), x)  # One step will do, since ln(2) happens to be within 2e-9 of an f32.
+    r = calc("fma", n, -sign * math.log(2), x)  # One step will do, since ln(2) happens to be within 2e-9 of an f32.
     scale = apply("bitcast", apply("shli", apply("bitcast", biased, dtype="i32"), const(23, "i32")), dtype="f32")
     return apply("mulf", polynomial(r, [2 * each * sign**power for power, each in enumerate(_EXP)]), scale)
 

@@ -40,6 +40,7 @@ TRITON_OPS: dict[str, str] = {
     **{name: f"libdevice.{name}({{x}})" for name in [*_LIBDEVICE, "floor", "ceil", "trunc", "round"]},
     "roundeven": "libdevice.rint({x})",
     "copysign": "libdevice.copysign({x}, {y})",
+    "remf": "libdevice.fmod({x}, {y})",
     "powf": "libdevice.pow({x}, {y})",
     "addi": "{x} + {y}",
     "subi": "{x} - {y}",

@@ -52,35 +52,7 @@ def softplus(build: Builder, x: Value) -> Value:
     return build.Add(build.Relu(x), log1p(build, build.Exp(build.Neg(build.Abs(x)))))
 
 
-def sinh(build: Builder, x: Value) -> Value:
-    return build.Mul(build.Tanh(x), build.Cosh(x))
-
-
-def asinh(build: Builder, x: Value) -> Value:
-    size = build.Abs(x)
-    inverse = build.Reciprocal(size)
-    excess = build.Div(size, build.Add(inverse, build.Sqrt(build.Add(build.Mul(inverse, inverse), 1))))
-    return build.Mul(build.Sign(x), log1p(build, build.Add(size, excess)))
-
-
-def acosh(build: Builder, x: Value) -> Value:
-    excess = build.Sub(x, 1)
-    return log1p(build, build.Add(excess, build.Mul(build.Sqrt(excess), build.Sqrt(build.Add(x, 1)))))
-
-
-def atanh(build: Builder, x: Value) -> Value:
-    return build.Mul(build.Sub(log1p(build, x), log1p(build, build.Neg(x))), 0.5)
-
-
-STABLE_FORMS = {
-    "Acosh": acosh,
-    "Asinh": asinh,
-    "Atanh": atanh,
-    "Expm1": expm1,
-    "Log1p": log1p,
-    "Sinh": sinh,
-    "Softplus": softplus,
-}
+STABLE_FORMS = {"Expm1": expm1, "Log1p": log1p, "Softplus": softplus}
 
 
 @rule(*STABLE_FORMS)
@@ -151,6 +123,15 @@ def mod(build: Builder, node: Node) -> Value | None:
 def sum_or_mean(build: Builder, node: Node) -> Value:
     total = functools.reduce(build.Add, node.inputs)
     return total if node.op_type == "Sum" else build.Div(total, len(node.inputs))
+
+
+@rule("Equal")
+def equal(build: Builder, node: Node) -> Value | None:
+    """IREE takes a value to equal itself, which a NaN does not."""
+    x, y = node.inputs
+    if not is_float(x.dtype) or x.array is not None or y.array is not None:
+        return None
+    return build.And(build.emit(node)[0], build.Not(build.IsNaN(x)))
 
 
 @rule("IsInf")
