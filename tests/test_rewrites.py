@@ -48,6 +48,16 @@ MODELS = {
         {"x": (1, 3, 5, 7)},
         {"w": weights(9, 3, 3, 3), "scales": SCALES},
     ),
+    "phases": (
+        "y = ConvTranspose<strides=[2, 3], pads=[1, 0, 1, 2]>(x, w)",
+        {"x": (1, 3, 5, 4)},
+        {"w": weights(3, 9, 4, 6)},
+    ),
+    "phases, uneven": (
+        "y = ConvTranspose<strides=[2, 3], pads=[1, 0, 1, 0], output_padding=[1, 0], group=2>(x, w)",
+        {"x": (2, 4, 5, 4)},
+        {"w": weights(4, 9, 3, 4)},
+    ),
     "winograd": ("y = Conv<pads=[1, 0, 1, 1]>(x, w)", {"x": (1, 16, 7, 9)}, {"w": weights(17, 16, 3, 3)}),
     "winograd, strided": (
         "y = Conv<pads=[1, 0, 1, 1], strides=[2, 2]>(x, w)",
@@ -116,6 +126,15 @@ def test_a_value_that_is_not_finite_reaches_the_same_outputs(case, value):
         arrays[0].fill(1)
         arrays[0].flat[place] = value
         assert np.array_equal(np.isfinite(by_rewrites(module, arrays)), np.isfinite(interpret(module, arrays)[0]))
+
+
+@pytest.mark.parametrize(("size", "count"), [(2, 1), (4, 1), (3, 4)])
+def test_phases_multiply_no_zero_and_are_one_convolution_where_the_stride_divides_the_filter(size, count):
+    nodes, constants = "y = ConvTranspose<strides=[2, 2]>(x, w)", {"w": weights(4, 8, size, size)}
+    module = rewritten(nodes, {"x": (1, 4, 40, 40)}, constants, "phases")
+    with module.context:
+        *phases, whole = (each for each in read_graph(next(tensor_blocks(module))).primitives() if each.contraction)
+    assert len(phases) == count and sum(each.work for each in phases) < 0.27 * whole.work
 
 
 def test_dividing_afterwards_survives_extreme_scores():

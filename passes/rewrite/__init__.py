@@ -11,7 +11,7 @@ from korch.dialects.primitive import Primitive
 from korch.dialects.reader import read_graph
 from korch.dialects.writer import write_graph
 from korch.passes.base import Pass
-from korch.passes.rewrite import convolution, linear, norms, packing, splitting
+from korch.passes.rewrite import convolution, linear, norms, packing, phases, splitting
 from korch.passes.rewrite.builder import REWRITE_RULES, Rewriter, Rule
 from korch.passes.rewrite.layout import lay_out_channels_last
 from korch.passes.rewrite.siblings import merge_siblings
@@ -26,6 +26,7 @@ REWRITE_RULES.update(
         "resize": linear.contract_before_resize,
         "in-a-row": linear.merge_in_a_row,
         "divide": linear.divide_afterwards,
+        "phases": phases.skip_inserted_zeros,
         "upsampling": convolution.fold_upsampling,
         "winograd": convolution.winograd,
         "few-channels": convolution.widen_few_channels,

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce as fold
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from korch.dialects.scalar import all_of, apply, const, reduce, rounded, select,
 from korch.dialects.tensor import NARROW_FLOATS
 from korch.passes.rewrite.builder import Rewriter, in_memory_order
 from korch.passes.rewrite.linear import with_weights
+from korch.passes.rewrite.windows import apart_from, sliding
 
 Matrix = Sequence[Sequence[float]]
 
@@ -43,33 +43,6 @@ _MIN_WINOGRAD_CHANNELS = 16  # With fewer, the transforms cost more than the mul
 _UPSAMPLING_FACTORS = (4, 3, 2)
 _FEW_CHANNELS = 8
 _LARGE_POOL = 25
-
-
-@dataclass(frozen=True)
-class _Window:
-    """A filter that slides: the left operand is read at `source = stride * pixel + tap`."""
-
-    pixel: Expr
-    tap: Expr
-    source: Expr
-
-
-def _sliding(image: Expr, pixels: Sequence[Expr], taps: Sequence[Expr], stride: int = 1) -> tuple[list[_Window], Expr]:
-    """The sliding axes, and the image in terms of their sources."""
-    windows: list[_Window] = []
-    for pixel in pixels:
-        for tap in taps:
-            source = var(f"source{len(windows)}", stride * pixel.high + tap.extent)
-            if pixel in image.vars and tap in image.vars:
-                joined = substitute(image, {pixel: as_index(0), tap: source})
-                if substitute(joined, {source: pixel * stride + tap}) is image:
-                    windows.append(_Window(pixel, tap, source))
-                    image = joined
-    return windows, image
-
-
-def _others(variables: Sequence[Expr], windows: Sequence[_Window]) -> list[Expr]:
-    return [each for each in variables if all(each not in (window.pixel, window.tap) for window in windows)]
 
 
 def _transformed(value: Expr, column: Expr, row: Expr, matrix: Sequence[Sequence[float]]) -> Expr:
@@ -107,9 +80,9 @@ def winograd(build: Rewriter, primitive: Primitive) -> Expr | None:
 
 def _winograd(build: Rewriter, product: Contraction, stride: int) -> Expr | None:
     transforms = _TRANSFORMS[stride]
-    windows, image = _sliding(product.left, product.m, product.k, stride)
+    windows, image = sliding(product.left, product.m, product.k, stride)
     windows = [window for window in windows if window.tap.extent == 3]
-    channels = _others(product.k, windows)
+    channels = apart_from(product.k, windows)
     if (
         not windows
         or len(windows) > 2
@@ -121,7 +94,7 @@ def _winograd(build: Rewriter, product: Contraction, stride: int) -> Expr | None
 
     tiles = [var(f"tile{axis}", math.ceil(window.pixel.extent / 2)) for axis, window in enumerate(windows)]
     phases = [var(f"phase{axis}", len(transforms.inputs)) for axis in range(len(windows))]
-    rows, weights, place = [*_others(product.m, windows), *tiles], product.right, var("place", 3 + stride)
+    rows, weights, place = [*apart_from(product.m, windows), *tiles], product.right, var("place", 3 + stride)
     for window, tile, phase in zip(windows, tiles, phases):
         image = _transformed(
             substitute(image, {window.source: tile * 2 * stride + place}), place, phase, transforms.inputs
@@ -154,7 +127,7 @@ def fold_upsampling(build: Rewriter, primitive: Primitive) -> Expr | None:
     product = with_weights(primitive)
     if not product or product.batch:
         return None
-    windows, image = _sliding(product.left, product.m, product.k)
+    windows, image = sliding(product.left, product.m, product.k)
     producer = build.operand(image)
     if producer and producer.kind == "layout":
         image = build.look_through(image) or image
@@ -180,7 +153,7 @@ def fold_upsampling(build: Rewriter, primitive: Primitive) -> Expr | None:
         taps.append(tap)
         rows += [pixel, phase]
 
-    channels, others = _others(product.k, windows), _others(product.m, windows)
+    channels, others = apart_from(product.k, windows), apart_from(product.m, windows)
     small = build.store(image, in_memory_order(image, [*others, *coarse_sources, *channels]))
     gathered = reduce("addf", select(all_of(hits), product.right, const(0, image.dtype)), [w.tap for w in windows])
     weights = rounded(build.store(gathered, [*rows[1::2], *taps, *channels, *product.n]), product.narrow_type)
@@ -193,14 +166,14 @@ def widen_few_channels(build: Rewriter, primitive: Primitive) -> Expr | None:
     product = with_weights(primitive)
     if not product or product.batch or points(product.n) >= _FEW_CHANNELS or len(product.k) < 2:
         return None
-    windows, _ = _sliding(product.left, product.m, product.k)
+    windows, _ = sliding(product.left, product.m, product.k)
     if not windows:
         return None
     window, tap = windows[-1], var("tap", windows[-1].tap.extent)
     left = substitute(product.left, {window.pixel: window.source, window.tap: as_index(0)})
     rows = [window.source if each is window.pixel else each for each in product.m]
     weights = substitute(product.right, {window.tap: tap})
-    columns = build.contract(left, weights, _others(product.k, [window]), [*rows, tap, *product.n])
+    columns = build.contract(left, weights, apart_from(product.k, [window]), [*rows, tap, *product.n])
     return reduce("addf", substitute(columns, {window.source: window.pixel + tap}), [tap])
 
 
@@ -213,11 +186,11 @@ def separate_window(build: Rewriter, primitive: Primitive) -> Expr | None:
     ):
         return None
     (combiner, taps), term = primitive.body.data, primitive.body.args[0]
-    windows, _ = _sliding(term, primitive.axes, taps)
+    windows, _ = sliding(term, primitive.axes, taps)
     if not windows or len(taps) < 2:
         return None
     window = windows[0]
     row = substitute(term, {window.pixel: window.source, window.tap: as_index(0)})
     axes = [window.source if axis is window.pixel else axis for axis in primitive.axes]
-    pooled = build.store(reduce(combiner, row, _others(taps, [window])), axes)
+    pooled = build.store(reduce(combiner, row, apart_from(taps, [window])), axes)
     return reduce(combiner, substitute(pooled, {window.source: window.pixel + window.tap}), [window.tap])

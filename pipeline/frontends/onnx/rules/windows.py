@@ -154,79 +154,30 @@ def conv(build: Builder, node: Node) -> Value:
 
 @rule("ConvTranspose")
 def conv_transpose(build: Builder, node: Node) -> Value:
-    """One plain convolution for each phase of the stride, interleaved. No inserted zero is ever multiplied."""
+    """A plain convolution with zeros between the pixels, which the `phases` rewrite then skips."""
     x, weights, bias = node.inputs[0], node.inputs[1], node.input(2)
-    rank, groups = x.rank - 2, node.get("group", 1)
+    rank, groups, auto_pad = x.rank - 2, node.get("group", 1), node.get("auto_pad", "NOTSET")
     strides, dilations = node.get("strides", [1] * rank), node.get("dilations", [1] * rank)
-    for axis, dilation in enumerate(dilations, 2):
-        weights = _dilate(build, weights, axis, dilation)
-    spans = weights.shape[2:]
-    phases = _phase_weights(build, weights, strides, groups)
-    if max(dilations) > 1 or any(span % stride for span, stride in zip(spans, strides)):
-        taps = [range(0, span, dilation) for span, dilation in zip(spans, dilations)]
-        y = _uneven_phases(build, x, phases, taps, strides, groups)
-    else:
-        y = build.Conv(x, phases, group=groups, pads=[count - 1 for count in phases.shape[2:]] * 2)
-    batch, channels, lengths = x.shape[0], weights.shape[1] * groups, y.shape[2:]
-    y = build.reshape(y, [batch, channels, *strides, *lengths])
-    y = build.Transpose(y, perm=[0, 1, *(axis for index in range(2, rank + 2) for axis in (index + rank, index))])
-    y = build.reshape(y, [batch, channels, *(length * stride for length, stride in zip(lengths, strides))])
-    for index, (size, stride, span) in enumerate(zip(x.shape[2:], strides, spans)):
-        full = (size - 1) * stride + span + node.get("output_padding", [0] * rank)[index]
+    inputs, outputs, *taps = weights.shape
+    weights = build.reshape(weights, [groups, inputs // groups, outputs, -1])
+    weights = build.reshape(build.Transpose(build.flip(weights, 3), perm=[0, 2, 1, 3]), [-1, inputs // groups, *taps])
+    for index, (size, stride) in enumerate(zip(x.shape[2:], strides)):
+        reach, extra = dilations[index] * (taps[index] - 1), node.get("output_padding", [0] * rank)[index]
+        full = (size - 1) * stride + reach + 1 + extra
         before, after = node.get("pads", [0] * 2 * rank)[index::rank]
-        auto_pad = node.get("auto_pad", "NOTSET")
         if node.get("output_shape"):
             total = full - node.get("output_shape")[index - rank]
             before, after = _split_padding(total, auto_pad) if total > 0 else (0, total)
         elif auto_pad.startswith("SAME"):
             before, after = _split_padding(full - size * stride, auto_pad)
-        y = build.Pad(y, [-before, full - after - y.shape[index + 2]], None, [index + 2])
-    return build.Add(y, build.reshape(bias, [-1] + [1] * rank)) if bias else y
-
-
-def _uneven_phases(
-    build: Builder, x: Value, phases: Value, taps: list[range], strides: list[int], groups: int
-) -> Value:
-    """Each phase with only its own taps. A zero between or after them would spread NaN, as 0 * NaN is NaN."""
-    _, inputs, *most = phases.shape
-    phases = build.reshape(phases, [-1, math.prod(strides), inputs, *most])
-    shape = [x.shape[0], phases.shape[0], *(size + count - 1 for size, count in zip(x.shape[2:], most))]
-    axes, steps = list(range(2, x.rank)), [each.step // math.gcd(each.step, s) for each, s in zip(taps, strides)]
-    results = []
-    for number, phase in enumerate(np.ndindex(*strides)):
-        # For each axis, how far back in the input the phase's taps read.
-        lags = [[tap // s for tap in each if tap % s == first] for each, s, first in zip(taps, strides, phase)]
-        if not all(lags):
-            results.append(build.constant(np.zeros(shape, x.dtype)))
-            continue
-        starts = [count - 1 - each[-1] for count, each in zip(most, lags)]
-        ends = [count - each[0] for count, each in zip(most, lags)]
-        weights = build.reshape(build.slice(phases, 1, number, number + 1), [-1, inputs, *most])
-        weights = build.Slice(weights, starts, ends, axes, steps)
-        pads = [each[-1] for each in lags] + [end - 1 for end in ends]
-        results.append(build.Conv(x, weights, group=groups, pads=pads, dilations=steps))
-    return build.reshape(build.stack(results, 2), [shape[0], -1, *shape[2:]])
+        x = build.Pad(_dilate(build, x, index + 2, stride), [reach - before, reach + extra - after], None, [index + 2])
+    return build.Conv(x, weights, bias, group=groups, dilations=dilations)
 
 
 def _dilate(build: Builder, x: Value, axis: int, dilation: int) -> Value:
     spaced = build.Pad(build.Unsqueeze(x, [axis + 1]), [0, dilation - 1], None, [axis + 1])
     merged = build.reshape(spaced, [*x.shape[:axis], -1, *x.shape[axis + 1 :]])
     return build.slice(merged, axis, 0, (x.shape[axis] - 1) * dilation + 1)
-
-
-def _phase_weights(build: Builder, weights: Value, strides: list[int], groups: int) -> Value:
-    """From [input, output, span...] to [output * phase..., input, reversed tap...]."""
-    inputs, outputs, *spans = weights.shape
-    rank = len(spans)
-    taps = [math.ceil(span / stride) for span, stride in zip(spans, strides)]
-    weights = build.Pad(weights, [0] * (rank + 4) + [-span % stride for span, stride in zip(spans, strides)])
-    weights = build.reshape(weights, [groups, inputs // groups, outputs, *itertools.chain(*zip(taps, strides))])
-    tap_axes, phase_axes = list(range(3, weights.rank, 2)), list(range(4, weights.rank, 2))
-    weights = build.Transpose(weights, perm=[0, 2, *phase_axes, 1, *tap_axes])
-    weights = build.reshape(weights, [-1, inputs // groups, *taps])
-    for axis in range(2, weights.rank):
-        weights = build.flip(weights, axis)
-    return weights
 
 
 @rule("Col2Im")
