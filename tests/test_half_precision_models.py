@@ -40,6 +40,7 @@ MODELS = {
     "norm": (lambda: Then(layer_norm(), nn.Linear(64, 48)), ROWS),
     "norm, rms": (lambda: Then(rms_norm, nn.Linear(64, 48)), ROWS),
     "in-a-row": (lambda: Then(nn.Linear(64, 200), nn.Linear(200, 48)), ROWS),
+    "phases": (lambda: nn.ConvTranspose2d(4, 8, 3, 2), IMAGE),
     "resize": (lambda: Then(doubled, nn.Conv2d(4, 8, 1)), IMAGE),
     "upsampling": (
         lambda: Then(nn.Sequential(nn.Upsample(scale_factor=2), nn.ReflectionPad2d(1)), nn.Conv2d(4, 8, 3)),

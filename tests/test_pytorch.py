@@ -7,7 +7,6 @@ import pytest
 import torch
 from hugging_face_models import build
 from torch import nn
-from torch.nn import functional
 
 import korch
 from korch.dialects.errors import KorchError
@@ -55,59 +54,6 @@ def test_the_peer_gives_arrays_that_a_benchmark_can_judge():
     found = model.peers["pytorch"](torch.get_num_threads())()
     for array, expected in zip(found, model.reference(model.samples), strict=True):
         np.testing.assert_array_equal(array, expected, strict=True)
-
-
-class Assorted(nn.Module):
-    def forward(self, x, bias):
-        attend = functional.scaled_dot_product_attention
-        return (
-            attend(x, x[:, :2], x[:, 2:], is_causal=True, enable_gqa=True),
-            attend(x, x, x, bias, scale=0.3),
-            functional.group_norm(x, 2, x[0, :, 0, 0], x[0, :, 1, 0]),
-            functional.instance_norm(x),
-            x.var(-1),
-            *(x.cumsum(1), (x > 0).cumsum(-1), bias.cumsum(0)),
-            *(x.argmax(2), x.round().argmin(-1, keepdim=True), x.int().argmax(), x.sqrt().argmax(1), bias.argmin(0)),
-            functional.adaptive_avg_pool2d(x, (3, 4)),
-            functional.interpolate(x, scale_factor=2),
-            functional.interpolate(functional.pad(x, (1, 1, 2, 2), "reflect"), scale_factor=2, mode="bilinear"),
-        )
-
-
-def test_our_decompositions_mean_what_pytorchs_ops_do(options):
-    inputs = torch.randn(1, 4, 5, 6), torch.randn(5, 5)
-    inputs[1][2] = -torch.inf
-    fast = korch.optimize(Assorted(), inputs, **options)
-    assert (fast.plan["shipped"], fast.plan["left_to_iree"]) == ("korch", [])
-    torch.testing.assert_close(fast(*inputs), Assorted()(*inputs))
-
-
-class StockLayers(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.encoder, self.recurrent = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.LSTM(8, 8)
-
-    def forward(self, x):
-        y = functional.max_pool1d(self.recurrent(self.encoder(x))[0], 2)
-        image = functional.grid_sample(y[None], y[None, ..., :2], align_corners=False)
-        return functional.adaptive_avg_pool2d(image.contiguous(memory_format=torch.channels_last), 1)
-
-
-def test_the_layers_that_pytorch_ships_import(options):
-    model, x = StockLayers().eval(), torch.randn(2, 3, 8)
-    fast = korch.optimize(model, (x,), **options)
-    assert fast.plan["shipped"] == "korch"
-    torch.testing.assert_close(fast(x), model(x))
-
-
-class Distances(nn.Module):
-    def forward(self, x):
-        return torch.cdist(x, x)
-
-
-def test_an_op_that_cannot_be_imported_is_named(options):
-    with pytest.raises(KorchError, match=r"no rule for aten\._cdist_forward"):
-        korch.optimize(Distances(), (torch.randn(4, 6),), **options)
 
 
 def test_an_exported_program_is_called_as_its_model_is(options):

@@ -108,7 +108,13 @@ def _export(call: Call) -> torch.export.ExportedProgram:
 @torch.no_grad()
 def _answer(call: Call, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     tensors = [to_torch(array).to(example.device, copy=True) for array, example in zip(arrays, call.examples)]
-    return [np.array(to_numpy(tensor)) for tensor in call(*tensors)]
+    # Export takes the plain path through PyTorch's transformer layers. The fast one gives padded tokens zeros.
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        return [np.array(to_numpy(tensor)) for tensor in call(*tensors)]
+    finally:
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
 
 
 def _peer(call: Call, threads: int) -> Callable[[], object]:

@@ -1,0 +1,27 @@
+"""The table of our decompositions, and what they share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+Decomposition = Callable[..., Any]  # It gives NotImplemented to leave an op as it is.
+OWN: dict[Any, Decomposition] = {}
+
+
+def replaces(*ops: Any) -> Callable[[Decomposition], Decomposition]:
+    def register(function: Decomposition) -> Decomposition:
+        OWN.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def positions(x: Tensor, dim: int) -> Tensor:
+    return torch.arange(x.size(dim), device=x.device).view([-1] + [1] * (x.ndim - 1 - dim % x.ndim))
