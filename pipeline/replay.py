@@ -52,6 +52,7 @@ _RECORDABLE = (
     "hal.executable.lookup.",
     "hal.memory_type",
     "util.null",
+    "util.optimization_barrier",
     "util.return",
 )
 _CONSTANTS = """

@@ -14,6 +14,7 @@ from korch.pipeline.contest import Contest, Source
 from korch.pipeline.digests import result_key
 from korch.pipeline.externals import has_externals
 from korch.pipeline.frontends import Model
+from korch.pipeline.inputs_kept import keep_inputs
 from korch.pipeline.optimized import Entrant, Optimized
 from korch.pipeline.plan import Plan
 from korch.pipeline.runtime import describe
@@ -122,6 +123,7 @@ class _Shipping:
         return self._source(self._original.clone(ip=False).operation)
 
     def _source(self, module: ir.Operation) -> Source:
+        keep_inputs(module)
         if self._tuner.has_archive:
             self._tuner.weights.externalize(module)
         return Source(module, self._tuner.weights)

@@ -7,6 +7,7 @@ from iree.compiler import ir
 
 from korch.dialects.constants import make_constant
 from korch.pipeline.compiler import CompileError, bytecode, iree_compile
+from korch.pipeline.frontends.scatters import mask_scatters
 from korch.pipeline.signature import entry_function
 
 FLAGS = (
@@ -32,7 +33,9 @@ def lower_to_linalg(module: ir.Module) -> ir.Module:
     except CompileError as error:
         reason = str(error).replace("<unknown>:0: ", "").replace("error: ", "", 1)
         raise CompileError(reason.partition(": %")[0]) from error  # What follows is the op's whole text.
-    return ir.Module.parse(lowered, new_context())
+    result = ir.Module.parse(lowered, new_context())
+    mask_scatters(result.operation)
+    return result
 
 
 def update_signature(function: ir.OpView, results: Sequence[ir.Type]) -> None:
