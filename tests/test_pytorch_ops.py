@@ -60,6 +60,15 @@ def test_extremes_and_searches_are_right_at_ties_and_nan(options):
     assert_like_pytorch(function, [torch.randn(5, 5)], [AWKWARD.round().view(5, 5)], options)
 
 
+def test_bytes_are_unsigned(options):
+    def function(x):
+        y = x.flip(0)
+        return x / 255, x.sum(), x.abs(), x % 100, x.clamp(y), x + y, x * y.char(), x.div(y | 1, rounding_mode="trunc")
+
+    x = torch.arange(256).byte()
+    assert_like_pytorch(function, [torch.zeros_like(x)], [x], options)
+
+
 def test_windows_that_the_importer_refuses(options):
     depthwise, grouped = nn.ConvTranspose2d(4, 4, 4, 2, 1, groups=4), nn.ConvTranspose1d(5, 10, 3, 2, 3, 1, groups=5)
 

@@ -15,6 +15,7 @@ from korch.pipeline.frontends.pytorch.decompositions import (  # noqa: F401
     windows,
 )
 from korch.pipeline.frontends.pytorch.decompositions.table import OWN, aten
+from korch.pipeline.frontends.pytorch.decompositions.unsigned import unsigned_forms
 
 # Left whole, because their core forms also compute indices, or gather through tables.
 _KEPT = (aten.max_pool1d.default, aten.max_pool2d.default, aten.max_pool3d.default)
@@ -31,6 +32,8 @@ def decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedPr
     table.pop(aten._unsafe_index_put.default)  # What our `index_put` becomes, which must not be asked about again.
     table.update(get_decompositions(_RESAMPLING) | OWN)
     program = program.run_decompositions(table)
+    if forms := unsigned_forms(program.graph):
+        program = program.run_decompositions(forms)
     _rename(program, aten._unsafe_index_put.default, aten.index_put.default)
     return program
 

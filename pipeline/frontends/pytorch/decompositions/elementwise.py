@@ -61,6 +61,13 @@ def _hardtanh(x: Tensor, min_val: float = -1, max_val: float = 1) -> Any:
     return _clamp(x, min_val, max_val)
 
 
+def _with_number(op: Any, x: Tensor, number: int) -> Tensor:
+    return op.Tensor(x, torch.scalar_tensor(number, dtype=torch.result_type(x, number), device=x.device))
+
+
+OWN |= {op.Scalar: partial(_with_number, op) for op in (aten.bitwise_or, aten.bitwise_xor)}  # The importer lacks them.
+
+
 @replaces(aten.fmod.Tensor, aten.fmod.Scalar)
 def _fmod(x: Tensor, y: Tensor | float) -> Any:
     if not (floats := _as_floats(x, y)):

@@ -30,10 +30,12 @@ def _distances(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Tens
 @replaces(aten.index_put.default)
 def _put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
     """One value under a mask needs no scatter. And the importer's scatter does not count from the end."""
-    if all(each is None or each.dtype != torch.bool for each in indices):
+    if all(each is None or each.dtype not in (torch.bool, torch.uint8) for each in indices):
         wrapped = [each if each is None else each + size * (each < 0) for each, size in zip(indices, x.shape)]
         return aten._unsafe_index_put(x, wrapped, values, accumulate)
     mask = indices[0]
     if mask is None or len(indices) > 1 or values.ndim > x.ndim - mask.ndim:
         return NotImplemented
-    return torch.where(mask.view(*mask.shape, *[1] * (x.ndim - mask.ndim)), x + values if accumulate else values, x)
+    return torch.where(
+        mask.bool().view(*mask.shape, *[1] * (x.ndim - mask.ndim)), x + values if accumulate else values, x
+    )
