@@ -77,6 +77,7 @@ def test_windows_that_the_importer_refuses(options):
         return (
             *(depthwise(x), grouped(x[0]), functional.pad(x, (-1, 2, 1, -2), value=3)),
             *(functional.avg_pool2d(x[0], 2), functional.max_pool2d(x[0], 2), torch.cdist(x[0], x[0], 1)),
+            functional.pad(x, (1, 1)).expand(3, -1, -1, -1),  # Fission joins these and parts them again.
             functional.interpolate(x, (5, 6), mode="bilinear"),
             functional.grid_sample(x, x[..., :2], padding_mode="reflection", align_corners=False),
         )

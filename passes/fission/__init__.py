@@ -1,5 +1,6 @@
 """Operator fission."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -29,6 +30,9 @@ class Fission(Pass):
                 op.attributes[LEFT_TO_IREE] = ir.StringAttr.get(reason)
             normalize(graph)
             # Merging can reveal a shredded pad, and mending that leaves its operand with a single reader.
-            while self.merge and merge_chains(graph):
+            before = math.inf
+            while self.merge and (count := len(graph.primitives())) < before:
+                before = count
+                merge_chains(graph)
                 normalize(graph)
             write_graph(graph)

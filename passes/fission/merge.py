@@ -9,9 +9,8 @@ MAX_INPUTS = 12  # Of a primitive. IREE gives a CUDA kernel 16 buffers, and a re
 _MAX_BODY_NODES = 200  # Keeps the time linear in a chain's length.
 
 
-def merge_chains(graph: Graph) -> bool:
-    """Gives whether it found any."""
-    readers, results, has_merged = graph.consumers(), set(graph.results), False
+def merge_chains(graph: Graph) -> None:
+    readers, results = graph.consumers(), set(graph.results)
     for consumer in graph.primitives():
         if consumer.output.constant or consumer.contraction:
             continue
@@ -20,9 +19,7 @@ def merge_chains(graph: Graph) -> bool:
             is_private = len(readers[tensor]) == 1 and tensor not in results and not tensor.constant
             if producer and is_private and _belongs_in(producer, consumer):
                 consumer = consumer.with_body(replace_loads(consumer.body, {tensor: producer.at}), producer)
-                has_merged = True
         graph.producers[consumer.output] = [consumer]
-    return has_merged
 
 
 def _belongs_in(producer: Primitive, consumer: Primitive) -> bool:

@@ -86,9 +86,8 @@ def scale_afterwards(build: Rewriter, primitive: Primitive) -> Expr | None:
     if not product or product.batch or build.target.backend != "cuda":
         return None
     scaled = _peel(build.left_operand(product), product)
-    if scaled.core.op not in ("load", "extf", "subf") or not any(
-        _is_deviation(build, each) for _, each in scaled.by_row
-    ):
+    is_norm = any(_is_deviation(build, each) for _, each in scaled.by_row)
+    if not is_norm or scaled.core.op not in ("load", "extf", "subf"):
         return None
     centred = _centred(build, scaled.core, product.k)
     unscaled = centred[0] if centred else scaled.core

@@ -1,4 +1,4 @@
-"""Reshapes, scatters, bags and distances that the importer lacks."""
+"""Reshapes, scatters and distances that the importer lacks or gets wrong."""
 
 from collections.abc import Sequence
 from typing import Any

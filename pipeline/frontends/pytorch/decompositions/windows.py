@@ -22,12 +22,12 @@ def _pad(x: Tensor, pad: Sequence[int], value: float = 0) -> Any:
     return x
 
 
-def _pool(op: Any, rank: int, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _pool(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The importer wants a batch axis."""
-    return op(x[None], *args, **kwargs)[0] if x.ndim == rank + 1 else NotImplemented
+    return op(x[None], *args, **kwargs)[0] if x.ndim == 3 else NotImplemented
 
 
-OWN |= {op: partial(_pool, op, 2) for op in (aten.avg_pool2d.default, aten.max_pool2d.default)}
+OWN |= {op: partial(_pool, op) for op in (aten.avg_pool2d.default, aten.max_pool2d.default)}
 
 
 @replaces(aten.convolution.default)
