@@ -1,4 +1,4 @@
-"""Changing a module that others hold."""
+"""Walking a module, and changing one that others hold."""
 
 from iree.compiler import ir
 
@@ -12,3 +12,14 @@ def take_over(module: ir.Operation, other: ir.Operation) -> None:
         body.append(op)
     for name in other.attributes:
         module.attributes[name] = other.attributes[name]
+
+
+def all_operations(module: ir.Module) -> list[ir.Operation]:
+    found = []
+
+    def collect(op: ir.Operation) -> ir.WalkResult:
+        found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(collect)
+    return found

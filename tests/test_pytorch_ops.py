@@ -60,6 +60,15 @@ def test_extremes_and_searches_are_right_at_ties_and_nan(options):
     assert_like_pytorch(function, [torch.randn(5, 5)], [AWKWARD.round().view(5, 5)], options)
 
 
+def test_a_nan_sorts_as_the_greatest_value(options):
+    def function(x):
+        return x.sort().values, x.sort(descending=True).values, *x.topk(3), *x.topk(2, largest=False)
+
+    x = AWKWARD[torch.randperm(len(AWKWARD))]
+    fast = korch.optimize(Function(function), torch.randn_like(x), **options)
+    torch.testing.assert_close(fast(x), function(x), equal_nan=True)
+
+
 def test_bytes_are_unsigned(options):
     def function(x):
         y = x.flip(0)

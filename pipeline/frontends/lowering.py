@@ -34,7 +34,7 @@ def lower_to_linalg(module: ir.Module) -> ir.Module:
         reason = str(error).replace("<unknown>:0: ", "").replace("error: ", "", 1)
         raise CompileError(reason.partition(": %")[0]) from error  # What follows is the op's whole text.
     result = ir.Module.parse(lowered, new_context())
-    mask_scatters(result.operation)
+    mask_scatters(result)
     return result
 
 

@@ -19,6 +19,7 @@ from korch.pipeline.frontends.lowering import lower_to_linalg, new_context, upda
 from korch.pipeline.frontends.messages import MAX_MESSAGE_LENGTH
 from korch.pipeline.frontends.model import DYNAMIC, Arrays, Model, Shapes, TensorSpec
 from korch.pipeline.frontends.samples import make_samples
+from korch.pipeline.modules import all_operations
 from korch.pipeline.signature import entry_function
 
 NAME_ATTRIBUTES = ("iree.abi.name", "ml_program.identifier", "jax.arg_info", "jax.result_info")
@@ -78,7 +79,7 @@ def load_mlir(source: Path | ir.Module, shapes: Shapes, arrays: Arrays) -> Model
         check_size(f"input {spec.name!r}", [abs(size) for size in spec.shape])
     if pinned != inputs:
         _pin_function(module, pinned)
-    divides = any(INTEGER_DIVISIONS.fullmatch(op.name) for op in _all_operations(module))
+    divides = any(INTEGER_DIVISIONS.fullmatch(op.name) for op in all_operations(module))
     ranges = {spec.name: (1, 3) for spec in pinned if divides and spec.dtype.kind in "iu"}
     outputs = _specs(entry_function(module.operation), original, "output")
     return Model(module, pinned, outputs, make_samples(pinned, arrays, ranges))
@@ -125,22 +126,11 @@ def _attributes(function: ir.OpView, side: str, count: int) -> list[dict[str, ir
     return [{named.name: named.attr for named in entry} for entry in entries]
 
 
-def _all_operations(module: ir.Module) -> list[ir.Operation]:
-    found = []
-
-    def collect(op: ir.Operation) -> ir.WalkResult:
-        found.append(op)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(collect)
-    return found
-
-
 def _pin_function(module: ir.Module, specs: Sequence[TensorSpec]) -> None:
     """Give the model's arguments the shapes in `specs`, and carry the sizes through its body."""
     function = entry_function(module.operation)
     name = function.attributes["sym_name"].value
-    if any(op.name == "util.call" and op.attributes["callee"].value == name for op in _all_operations(module)):
+    if any(op.name == "util.call" and op.attributes["callee"].value == name for op in all_operations(module)):
         raise KorchError(f"cannot pin the shapes of @{name}, because another function calls it")
     block = function.regions[0].blocks[0]
     with module.context, function.location, ir.InsertionPoint.at_block_begin(block):

@@ -2,19 +2,15 @@
 
 from iree.compiler import ir
 
+from korch.pipeline.modules import all_operations
+
 _SCATTER = "iree_linalg_ext.scatter"
 
 
-def mask_scatters(module: ir.Operation) -> None:
-    unmasked: list[ir.Operation] = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        if op.name == _SCATTER and len(op.operands) == 3 and op.results:
-            unmasked.append(op)
-        return ir.WalkResult.ADVANCE
-
-    module.walk(visit)
-    for op in unmasked:
+def mask_scatters(module: ir.Module) -> None:
+    for op in [each for each in all_operations(module) if each.name == _SCATTER and len(each.operands) == 3]:
+        if not op.results:  # It works on buffers.
+            continue
         with module.context, op.location, ir.InsertionPoint(op):
             updates, indices, original = op.operands
             attributes = {name: op.attributes[name] for name in op.attributes}

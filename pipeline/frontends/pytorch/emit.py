@@ -12,6 +12,7 @@ from korch.dialects.errors import KorchError
 from korch.pipeline.compiler import CompileError
 from korch.pipeline.frontends.lowering import attach_constants, lower_to_linalg
 from korch.pipeline.frontends.messages import brief
+from korch.pipeline.frontends.pytorch.sorts import rank_nan_highest
 from korch.pipeline.frontends.pytorch.tensors import numpy_type, to_numpy
 
 _MAX_FOLDED_ELEMENTS = 1 << 20
@@ -37,6 +38,7 @@ def to_linalg(program: torch.export.ExportedProgram) -> ir.Module:
         unknown = re.search(r'torch\.operator "torch\.([\w.]+)"', str(importer.module))
         cause = f"it has no rule for {unknown[1]}" if unknown else brief(error)
         raise KorchError(f"IREE cannot import the model: {cause}") from error
+    rank_nan_highest(module)
     attach_constants(module, list(map(to_numpy, constants)))
     return module
 
