@@ -7,6 +7,7 @@ import pytest
 from frontend_support import run_stock
 from onnx_cases import CASES, make_model, single
 
+import korch
 from korch.dialects.errors import KorchError
 from korch.pipeline.frontends import load_model
 from korch.pipeline.frontends.onnx.read import upgrade
@@ -86,6 +87,13 @@ def test_a_nan_stays_out_from_between_dilated_taps(strides, dilations):
 def test_a_nan_in_a_column_reaches_one_pixel(attributes, count):
     node = f"y = Col2Im<{attributes}>(x, image, block)"
     assert_like_onnxruntime(node, x=with_a_nan(2, 12, count), image=[7, 7], block=[3, 2])
+
+
+def test_asinh_of_a_large_negative_number_does_not_cancel(tmp_path):
+    """Fission mends this one, so it goes through korch and not through stock IREE."""
+    x = single(np.random.default_rng(0).normal(size=(5, 19)) + np.array([[0], [95], [-30], [-120], [5000]]))
+    module = korch.optimize(make_model("y = Asinh(x)", {"x": x.shape}), target="cpu", estimate=True, cache=tmp_path)
+    np.testing.assert_allclose(module(x), np.arcsinh(x.astype(np.float64)), rtol=2e-5, atol=1e-30)
 
 
 def test_a_nan_does_not_equal_itself():
