@@ -14,7 +14,7 @@ def take_over(module: ir.Operation, other: ir.Operation) -> None:
         module.attributes[name] = other.attributes[name]
 
 
-def all_operations(module: ir.Module) -> list[ir.Operation]:
+def all_operations(module: ir.Module | ir.Operation) -> list[ir.Operation]:
     found = []
 
     def collect(op: ir.Operation) -> ir.WalkResult:

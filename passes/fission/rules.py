@@ -13,7 +13,7 @@ from korch.dialects.tensor import Tensor
 from korch.passes.fission.merge import MAX_INPUTS
 from korch.passes.rule_table import RuleTable
 
-FISSION_RULES: RuleTable[Rule] = RuleTable()
+FISSION_RULES: RuleTable[str, Rule] = RuleTable()
 _NO_WORK = ("arith.constant", "tensor.empty", "util.", "func.", "flow.", "hal.", "scf.", "korch.")
 
 

@@ -65,7 +65,7 @@ def _unrounded(value: Expr, summed: Sequence[Expr]) -> Expr:
 
 # A rule gives another body for a primitive, or None. It is asked about its own new primitives too.
 Rule = Callable[[Rewriter, Primitive], Expr | None]
-REWRITE_RULES: RuleTable[Rule] = RuleTable()
+REWRITE_RULES: RuleTable[str, Rule] = RuleTable()
 
 
 def in_memory_order(value: Expr, variables: Iterable[Expr]) -> list[Expr]:

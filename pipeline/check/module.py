@@ -18,6 +18,7 @@ from korch.pipeline.check.agreement import Agreement, compare, loosest
 from korch.pipeline.check.meaning import Arithmetic, Interpreter, interpret, with_noise
 from korch.pipeline.digests import module_digest, result_key
 from korch.pipeline.frontends.model import Model, TensorSpec
+from korch.pipeline.modules import all_operations
 from korch.pipeline.weights import trim_heap
 
 __all__ = ["Agreement", "Judge", "compare", "first_difference", "interpret"]
@@ -136,14 +137,8 @@ def _distance(noisy: np.ndarray, exact: np.ndarray) -> np.ndarray:
 
 def _narrow_types(module: ir.Operation) -> set[str]:
     """The narrow float types that a model computes with, which its signature may hide."""
-    found: set[str] = set()
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        if op.name == "arith.truncf" or op.name.startswith("linalg."):
-            found.update(str(getattr(result.type, "element_type", result.type)) for result in op.results)
-        return ir.WalkResult.ADVANCE
-
-    module.walk(visit)
+    ops = [op for op in all_operations(module) if op.name == "arith.truncf" or op.name.startswith("linalg.")]
+    found = {str(getattr(result.type, "element_type", result.type)) for op in ops for result in op.results}
     return found.intersection(NARROW_FLOATS)
 
 

@@ -8,9 +8,8 @@ _SCATTER = "iree_linalg_ext.scatter"
 
 
 def mask_scatters(module: ir.Module) -> None:
-    for op in [each for each in all_operations(module) if each.name == _SCATTER and len(each.operands) == 3]:
-        if not op.results:  # It works on buffers.
-            continue
+    on_tensors = [op for op in all_operations(module) if op.name == _SCATTER and op.results]
+    for op in [each for each in on_tensors if len(each.operands) == 3]:
         with module.context, op.location, ir.InsertionPoint(op):
             updates, indices, original = op.operands
             attributes = {name: op.attributes[name] for name in op.attributes}

@@ -12,6 +12,8 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
+from korch.passes.rule_table import RuleTable
+
 # Older models are converted to this opset, so rules need to know only one form of each op.
 OLDEST_OPSET = 20
 MAX_NODES = 200_000
@@ -151,19 +153,11 @@ class Builder:
         return [self.Gather(x, np.array(index), axis=axis) for index in range(x.shape[axis])]
 
 
-# A rule gives the node's results, or None to leave the node as it is.
+# A rule replaces an ONNX op by others. It gives the node's results, or None to leave the node as it is.
+# It refuses a node by raising NotImplementedError.
 Rule = Callable[[Builder, Node], Value | Sequence[Any] | None]
-RULES: dict[str, Rule] = {}
-
-
-def rule(*op_types: str) -> Callable[[Rule], Rule]:
-    """File a rule that replaces ONNX ops by others. It refuses a node by raising NotImplementedError."""
-
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(op_types, function))
-        return function
-
-    return register
+RULES: RuleTable[str, Rule] = RuleTable()
+rule = RULES.register
 
 
 def along(vector: np.ndarray, axis: int, rank: int) -> np.ndarray:

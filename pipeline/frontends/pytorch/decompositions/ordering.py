@@ -1,4 +1,4 @@
-"""Scans, extremes and searches as plain reductions. The importer's forms are loops that stay with IREE."""
+"""Scans, extremes and searches in forms that fission can split. The importer's are loops that stay with IREE."""
 
 from collections.abc import Callable
 from functools import partial
@@ -24,7 +24,7 @@ def _running(reduction: Reduction, neutral: int, x: Tensor, dim: int, *, dtype: 
     return reduction(torch.where(is_earlier, wide, neutral), axis + 1).to(dtype)
 
 
-def _place_of(extreme: Callable[..., Tensor], x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+def _place_of(extreme: Reduction, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The first that holds the extreme. A NaN beats every number, which the importer's own form overlooks."""
     if dim is None or not x.ndim:
         return _place_of(extreme, x.flatten(), 0).view([1] * x.ndim * keepdim)

@@ -6,17 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from korch.passes.rule_table import RuleTable
+
 aten = torch.ops.aten
 Decomposition = Callable[..., Any]  # It gives NotImplemented to leave an op as it is.
-OWN: dict[Any, Decomposition] = {}
-
-
-def replaces(*ops: Any) -> Callable[[Decomposition], Decomposition]:
-    def register(function: Decomposition) -> Decomposition:
-        OWN.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
+OWN: RuleTable[Any, Decomposition] = RuleTable()
+replaces = OWN.register
 
 
 def widened(x: Tensor) -> Tensor:
